@@ -353,7 +353,10 @@ type GetResponse struct {
 	// With want_reuse: present if the client may answer later reads with this reply.
 	Reuse *Reuse `protobuf:"bytes,9,opt,name=reuse,proto3" json:"reuse,omitempty"`
 	// With OUTCOME_MISS: the moment of the miss. Pass it to the Set that follows.
-	AsOf          uint64 `protobuf:"varint,10,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
+	AsOf uint64 `protobuf:"varint,10,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
+	// With OUTCOME_MISS: the sidecar could not ask Redis, so the key may have a value all the same.
+	// Do not take it for a logout, or for a count of zero. A Set with this miss's `as_of` is refused.
+	Unsure        bool `protobuf:"varint,11,opt,name=unsure,proto3" json:"unsure,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -456,6 +459,13 @@ func (x *GetResponse) GetAsOf() uint64 {
 		return x.AsOf
 	}
 	return 0
+}
+
+func (x *GetResponse) GetUnsure() bool {
+	if x != nil {
+		return x.Unsure
+	}
+	return false
 }
 
 // The terms on which a near cache may reuse a reply: for a time, while two stamps stay the same.
@@ -2279,7 +2289,10 @@ type InvalidateRequest struct {
 	// Return only when no member of the fleet can still serve the old values: a purge.
 	WaitForFleet bool `protobuf:"varint,5,opt,name=wait_for_fleet,json=waitForFleet,proto3" json:"wait_for_fleet,omitempty"`
 	// For any of `keys`: never cache a version below this, even if a lagging origin returns one.
-	MinVersions   map[string]uint64 `protobuf:"bytes,6,rep,name=min_versions,json=minVersions,proto3" json:"min_versions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	MinVersions map[string]uint64 `protobuf:"bytes,6,rep,name=min_versions,json=minVersions,proto3" json:"min_versions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// Spare originals: the values that an authoritative Set, Add or Increment wrote. It is for a
+	// caller who is in doubt, as after a Set that failed. It goes with `keys` and `all`, not `tags`.
+	CopiesOnly    bool `protobuf:"varint,7,opt,name=copies_only,json=copiesOnly,proto3" json:"copies_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2354,6 +2367,13 @@ func (x *InvalidateRequest) GetMinVersions() map[string]uint64 {
 		return x.MinVersions
 	}
 	return nil
+}
+
+func (x *InvalidateRequest) GetCopiesOnly() bool {
+	if x != nil {
+		return x.CopiesOnly
+	}
+	return false
 }
 
 // The receipt of an invalidation.
@@ -2908,7 +2928,7 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\tnear_hits\x18\b \x01(\rR\bnearHits\x12&\n" +
 	"\x0fother_near_hits\x18\t \x01(\x04R\rotherNearHits\x12!\n" +
 	"\frequired_tag\x18\n" +
-	" \x01(\tR\vrequiredTag\"\xcd\x02\n" +
+	" \x01(\tR\vrequiredTag\"\xe5\x02\n" +
 	"\vGetResponse\x12-\n" +
 	"\aoutcome\x18\x01 \x01(\x0e2\x13.pannier.v1.OutcomeR\aoutcome\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value\x12$\n" +
@@ -2921,7 +2941,8 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"leaseTtlMs\x12'\n" +
 	"\x05reuse\x18\t \x01(\v2\x11.pannier.v1.ReuseR\x05reuse\x12\x13\n" +
 	"\x05as_of\x18\n" +
-	" \x01(\x04R\x04asOf\"\xbf\x01\n" +
+	" \x01(\x04R\x04asOf\x12\x16\n" +
+	"\x06unsure\x18\v \x01(\bR\x06unsure\"\xbf\x01\n" +
 	"\x05Reuse\x12\x15\n" +
 	"\x06for_ms\x18\x01 \x01(\rR\x05forMs\x12\x17\n" +
 	"\afile_id\x18\x02 \x01(\x06R\x06fileId\x12\x19\n" +
@@ -3046,14 +3067,16 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"2\n" +
 	"\x13RenewLeasesResponse\x12\x1b\n" +
-	"\tlost_keys\x18\x01 \x03(\tR\blostKeys\"\xa4\x02\n" +
+	"\tlost_keys\x18\x01 \x03(\tR\blostKeys\"\xc5\x02\n" +
 	"\x11InvalidateRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04keys\x18\x02 \x03(\tR\x04keys\x12\x12\n" +
 	"\x04tags\x18\x03 \x03(\tR\x04tags\x12\x10\n" +
 	"\x03all\x18\x04 \x01(\bR\x03all\x12$\n" +
 	"\x0ewait_for_fleet\x18\x05 \x01(\bR\fwaitForFleet\x12Q\n" +
-	"\fmin_versions\x18\x06 \x03(\v2..pannier.v1.InvalidateRequest.MinVersionsEntryR\vminVersions\x1a>\n" +
+	"\fmin_versions\x18\x06 \x03(\v2..pannier.v1.InvalidateRequest.MinVersionsEntryR\vminVersions\x12\x1f\n" +
+	"\vcopies_only\x18\a \x01(\bR\n" +
+	"copiesOnly\x1a>\n" +
 	"\x10MinVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xb5\x01\n" +

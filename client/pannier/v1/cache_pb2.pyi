@@ -191,6 +191,7 @@ class GetResponse(_message.Message):
     LEASE_TTL_MS_FIELD_NUMBER: _builtins.int
     REUSE_FIELD_NUMBER: _builtins.int
     AS_OF_FIELD_NUMBER: _builtins.int
+    UNSURE_FIELD_NUMBER: _builtins.int
     outcome: Global___Outcome.ValueType
     """Whether there is a value."""
     value: _builtins.bytes
@@ -209,6 +210,10 @@ class GetResponse(_message.Message):
     """Renew the lease before this runs out."""
     as_of: _builtins.int
     """With OUTCOME_MISS: the moment of the miss. Pass it to the Set that follows."""
+    unsure: _builtins.bool
+    """With OUTCOME_MISS: the sidecar could not ask Redis, so the key may have a value all the same.
+    Do not take it for a logout, or for a count of zero. A Set with this miss's `as_of` is refused.
+    """
     @_builtins.property
     def failure(self) -> Global___Failure:
         """With OUTCOME_FAILED: why."""
@@ -230,10 +235,11 @@ class GetResponse(_message.Message):
         lease_ttl_ms: _builtins.int = ...,
         reuse: Global___Reuse | None = ...,
         as_of: _builtins.int = ...,
+        unsure: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "reuse", b"reuse"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of", b"as_of", "failure", b"failure", "lease", b"lease", "lease_ttl_ms", b"lease_ttl_ms", "outcome", b"outcome", "reuse", b"reuse", "stale", b"stale", "tier", b"tier", "value", b"value", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of", b"as_of", "failure", b"failure", "lease", b"lease", "lease_ttl_ms", b"lease_ttl_ms", "outcome", b"outcome", "reuse", b"reuse", "stale", b"stale", "tier", b"tier", "unsure", b"unsure", "value", b"value", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1178,12 +1184,17 @@ class InvalidateRequest(_message.Message):
     ALL_FIELD_NUMBER: _builtins.int
     WAIT_FOR_FLEET_FIELD_NUMBER: _builtins.int
     MIN_VERSIONS_FIELD_NUMBER: _builtins.int
+    COPIES_ONLY_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """A namespace from the sidecar's settings."""
     all: _builtins.bool
     """Every key of the namespace."""
     wait_for_fleet: _builtins.bool
     """Return only when no member of the fleet can still serve the old values: a purge."""
+    copies_only: _builtins.bool
+    """Spare originals: the values that an authoritative Set, Add or Increment wrote. It is for a
+    caller who is in doubt, as after a Set that failed. It goes with `keys` and `all`, not `tags`.
+    """
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each is not empty, and at most `limits.max_key_bytes` of UTF-8."""
@@ -1205,10 +1216,11 @@ class InvalidateRequest(_message.Message):
         all: _builtins.bool = ...,
         wait_for_fleet: _builtins.bool = ...,
         min_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        copies_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "keys", b"keys", "min_versions", b"min_versions", "namespace", b"namespace", "tags", b"tags", "wait_for_fleet", b"wait_for_fleet"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "copies_only", b"copies_only", "keys", b"keys", "min_versions", b"min_versions", "namespace", b"namespace", "tags", b"tags", "wait_for_fleet", b"wait_for_fleet"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
