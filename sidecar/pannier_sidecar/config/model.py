@@ -9,12 +9,12 @@ from pannier_sidecar.config.base import Section
 from pannier_sidecar.config.namespace import NamespaceSettings
 from pannier_sidecar.config.near_cache import NearCacheSettings
 from pannier_sidecar.config.operations import (
-    ApiTlsSettings,
     ApiToken,
     AuditSettings,
     TracingSettings,
 )
 from pannier_sidecar.config.redis import RedisConnectionSettings, RedisSettings
+from pannier_sidecar.config.tls import ApiTlsSettings
 from pannier_sidecar.config.units import Duration, PositiveDuration, Size
 
 # No colon, so that a name ends unambiguously inside a Redis key.

@@ -1,14 +1,14 @@
-"""Settings for the API's TLS, for traces and for the audit."""
+"""Settings for the API's token, for traces and for the audit."""
 
-import ssl
 from importlib.util import find_spec
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, FilePath, SecretStr, model_validator
+from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from pannier_sidecar.config.addresses import Address
 from pannier_sidecar.config.base import Section
-from pannier_sidecar.config.origin import Headers, OriginTlsSettings
+from pannier_sidecar.config.origin import Headers
+from pannier_sidecar.config.tls import OriginTlsSettings
 from pannier_sidecar.config.units import Duration, PositiveDuration
 
 MIN_TOKEN_CHARACTERS = 16
@@ -26,35 +26,6 @@ def _check_token(secret: SecretStr) -> SecretStr:
 
 
 ApiToken = Annotated[SecretStr, AfterValidator(_check_token)]
-
-
-class ApiTlsSettings(Section):
-    cert_file: FilePath
-    """The sidecar's certificate, followed by any intermediate ones."""
-    key_file: FilePath
-    """The certificate's key."""
-    client_ca_file: FilePath | None = None
-    """With it, every client must show a certificate that this CA signed."""
-
-    def context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["h2"])
-        # With no password given, OpenSSL would ask for one on the terminal.
-        context.load_cert_chain(self.cert_file, self.key_file, password="")
-        if self.client_ca_file:
-            context.load_verify_locations(self.client_ca_file)
-            context.verify_mode = ssl.CERT_REQUIRED
-        return context
-
-    @model_validator(mode="after")
-    def _check_files(self) -> Self:
-        try:
-            self.context()
-        except OSError as error:
-            raise ValueError(
-                f"needs readable PEM files, and a matching key with no password: {error.strerror}"
-            ) from None
-        return self
 
 
 class TracingSettings(Section):

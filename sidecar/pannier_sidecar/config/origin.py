@@ -1,7 +1,6 @@
 """Where a namespace's values come from, and how that origin is protected."""
 
 import re
-import ssl
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -14,6 +13,7 @@ from pannier_sidecar.config.origin_url import check_origin_url
 from pannier_sidecar.config.passwords import check_one_password
 from pannier_sidecar.config.postgres import Dsn, PostgresLogin
 from pannier_sidecar.config.templates import STRAY_BRACES, has_stray_braces, placeholders
+from pannier_sidecar.config.tls import OriginTlsSettings
 from pannier_sidecar.config.units import Duration, PositiveDuration
 
 _FRAMING_HEADERS = ("connection", "content-length", "te", "transfer-encoding", "upgrade")
@@ -43,39 +43,6 @@ Url = Annotated[SecretStr, AfterValidator(check_origin_url)]
 Headers = Annotated[dict[str, SecretStr], AfterValidator(_check_headers)]
 Sql = Annotated[str, Field(min_length=1)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-class OriginTlsSettings(Section):
-    ca_file: FilePath | None = None
-    """A private CA's certificate, trusted in place of the usual ones."""
-    cert_file: FilePath | None = None
-    """A client certificate."""
-    key_file: FilePath | None = None
-    """The client certificate's key."""
-
-    def read_files(self) -> tuple[bytes | None, ...]:
-        """The CA's certificate, the key and the client's certificate."""
-        files = self.ca_file, self.key_file, self.cert_file
-        return tuple(path.read_bytes() if path else None for path in files)
-
-    def context(self) -> ssl.SSLContext:
-        context = ssl.create_default_context(cafile=self.ca_file)
-        if self.cert_file:
-            # With no password given, OpenSSL would ask for one on the terminal.
-            context.load_cert_chain(self.cert_file, self.key_file, password="")
-        return context
-
-    @model_validator(mode="after")
-    def _check_files(self) -> Self:
-        if (self.cert_file is None) != (self.key_file is None):
-            raise ValueError("set both `cert_file` and `key_file`, or neither")
-        try:
-            self.context()
-        except OSError as error:
-            raise ValueError(
-                f"needs readable PEM files, and a matching key with no password: {error.strerror}"
-            ) from None
-        return self
 
 
 class BreakerSettings(Section):

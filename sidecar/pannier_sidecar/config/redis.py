@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 from pydantic import (
     AfterValidator,
     Field,
-    FilePath,
     PositiveInt,
     SecretStr,
     StringConstraints,
@@ -18,6 +17,7 @@ from pydantic import (
 from pannier_sidecar.config.addresses import HostPort, check_url_text
 from pannier_sidecar.config.base import Section
 from pannier_sidecar.config.passwords import check_one_password
+from pannier_sidecar.config.tls import RedisTlsSettings
 from pannier_sidecar.config.units import Duration, PositiveDuration, Size
 
 _FORM = "must be redis://[user:password@]host[:port][/db], rediss://... for TLS, or unix:///path"
@@ -52,17 +52,6 @@ def _check_url(secret: SecretStr) -> SecretStr:
     elif not re.fullmatch(r"(/[0-9]{1,9})?/?", parts.path):
         raise ValueError("must end in a database's number, such as /0, or in the host or port")
     return SecretStr(url)
-
-
-class RedisTlsSettings(Section):
-    ca_file: FilePath | None = None
-    """A private CA's certificate, which is then trusted in place of the system's CAs."""
-    cert_file: FilePath | None = None
-    """A client certificate."""
-    key_file: FilePath | None = None
-    """The client certificate's key."""
-    server_name: Annotated[str, StringConstraints(pattern=r"^[\w:][\w.:-]*$")] | None = None
-    """The name that every server's certificate must hold. By default, its own or the URL's host."""
 
 
 class SentinelSettings(Section):

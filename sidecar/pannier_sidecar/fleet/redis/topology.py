@@ -18,9 +18,9 @@ from pannier_sidecar.config.passwords import UnreadablePassword, read_password
 from pannier_sidecar.config.redis import (
     RedisConnectionSettings,
     RedisSettings,
-    RedisTlsSettings,
     SentinelSettings,
 )
+from pannier_sidecar.config.tls import RedisTlsSettings, client_context
 from pannier_sidecar.fleet.redis.connection import Address, Argument, Connection, Refused, unheeded
 from pannier_sidecar.fleet.redis.keys import Keys
 
@@ -265,7 +265,4 @@ def _load_tls(
     ca_file: Path | None, cert_file: Path | None, key_file: Path | None, _changed_at: object
 ) -> ssl.SSLContext:
     """Loading is slow, so it is done again only when a file has changed, as in a rotation."""
-    context = ssl.create_default_context(cafile=ca_file)
-    if cert_file:
-        context.load_cert_chain(cert_file, key_file)
-    return context
+    return client_context(ca_file, cert_file, key_file)

@@ -7,8 +7,9 @@ from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from pydantic import SecretStr
 
-from pannier_sidecar.config.origin import HttpOriginSettings, OriginTlsSettings
+from pannier_sidecar.config.origin import HttpOriginSettings
 from pannier_sidecar.config.templates import fill, placeholders
+from pannier_sidecar.config.tls import OriginTlsSettings
 from pannier_sidecar.origins.escapes import escape_for_header, escape_for_url
 from pannier_sidecar.origins.http.pool import HttpPool
 from pannier_sidecar.origins.sharing import Shared

@@ -7,8 +7,8 @@ from pathlib import Path
 import grpc
 import structlog
 
-from pannier_sidecar.config.operations import ApiTlsSettings
 from pannier_sidecar.config.source import stamp_of
+from pannier_sidecar.config.tls import ApiTlsSettings
 
 from .wire import StatusError
 
