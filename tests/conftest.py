@@ -2,6 +2,7 @@ import pytest
 import uvloop
 
 from pannier import resending
+from tests.support.waiting import releasing_ports
 from tests.support.world import World
 
 # These share the folders in which Go, Node and Java are built.
@@ -19,6 +20,13 @@ def pytest_collection_modifyitems(items):
 
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def released_ports():
+    """Fixtures of a wider scope are set up before this one, so they keep their ports."""
+    with releasing_ports():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,8 @@ from typing import Any
 import psutil
 import yaml
 
+from examples.shortener.local_postgres import free_port
+
 from .versions import WORKING_TREE, Version, interpreter
 
 HOST = "127.0.0.1"
@@ -92,11 +94,6 @@ def watch_steal() -> Callable[[], float]:
         return float((after.steal - before.steal) / (sum(after) - sum(before)))
 
     return stolen
-
-
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as sock:
-        return int(sock.getsockname()[1])
 
 
 @contextmanager

@@ -9,10 +9,21 @@ import tempfile
 import time
 from pathlib import Path
 
+reservations = []
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Reserves a port, which refuses connections whenever no server listens on it.
+
+    Linux never picks a port that a socket is bound to, for a listener or an outgoing connection.
+    That socket does not listen, so a server can still name the port if it sets SO_REUSEADDR, as
+    servers do.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("0.0.0.0", 0))
+    reservations.append(reservation)
+    return reservation.getsockname()[1]
 
 
 def binary(name):

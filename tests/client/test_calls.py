@@ -18,7 +18,7 @@ from tests.support.waiting import free_port
 @pytest.mark.parametrize("transport", ["nghttp2", "grpcio"])
 @pytest.mark.parametrize("socket", ["tcp", "unix"])
 async def test_values_go_in_and_out(world, connect, transport, socket):
-    listen = f"unix://{world.folder}/s" if socket == "unix" else "127.0.0.1:0"
+    listen = f"unix://{world.folder}/s" if socket == "unix" else f"127.0.0.1:{free_port()}"
     things = connect(await world.sidecar(listen=[listen], transport=transport))
     values = {"empty": b"", "é /\n": b"small", "large": random.Random(1).randbytes(1 << 20)}
     for key, value in values.items():

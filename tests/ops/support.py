@@ -12,7 +12,12 @@ from tests.support.waiting import eventually
 
 async def reload(sidecar, *arguments, **more):
     """Gives an embedded sidecar new settings, written as for `world.sidecar`."""
-    await sidecar.daemon.reload(Settings.model_validate(settings_of(*arguments, **more)))
+    settings = settings_of(*arguments, **addresses_of(sidecar) | more)
+    await sidecar.daemon.reload(Settings.model_validate(settings))
+
+
+def addresses_of(sidecar):
+    return {"listen": [sidecar.address], "ops_listen": sidecar.ops_address}
 
 
 def yaml_of(*arguments, **more):

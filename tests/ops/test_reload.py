@@ -6,7 +6,7 @@ import pytest
 
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.config.load import SettingsError
-from tests.ops.support import held_get, logged, reload, yaml_of
+from tests.ops.support import addresses_of, held_get, logged, reload, yaml_of
 from tests.support.sidecar import NAMESPACE
 from tests.support.waiting import eventually, free_port
 
@@ -199,7 +199,7 @@ async def test_a_process_follows_its_file_and_refuses_bad_ones(world, origin, tm
         (tmp_path / "link").symlink_to(tmp_path / name)
         (tmp_path / "link").replace(sidecar.config_file)
 
-    swap("first", yaml_of(None, origin, {"ttl": 99}))
+    swap("first", yaml_of(None, origin, {"ttl": 99}, **addresses_of(sidecar)))
     assert (await logged(sidecar, "reloaded"))["changed"] == [NAMESPACE]
 
     bad_files = {"things.ttl": yaml_of(None, origin, {"ttl": "hunter2"}), "is empty": ""}
@@ -209,9 +209,8 @@ async def test_a_process_follows_its_file_and_refuses_bad_ones(world, origin, tm
         await eventually(lambda problem=problem: problem in sidecar.log_file.read_text())
     assert await sidecar.metric("cache_settings_outdated") == 1
 
-    swap(
-        "last", yaml_of(None, origin, listen=[f"127.0.0.1:{free_port()}"], l1={"max_bytes": 2**24})
-    )
+    moved = addresses_of(sidecar) | {"listen": [f"127.0.0.1:{free_port()}"]}
+    swap("last", yaml_of(None, origin, l1={"max_bytes": 2**24}, **moved))
     assert (await logged(sidecar, "these settings keep"))["settings"] == ["listen"]
     await sidecar.reaches("cache_l1_max_bytes", 2**24)
     assert (await sidecar.get("a")).tier == pb.TIER_L1

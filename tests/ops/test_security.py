@@ -13,6 +13,7 @@ from tests.cli.shell import call
 from tests.ops.support import held_get, self_signed
 from tests.support.read_stream import ReadStream
 from tests.support.sidecar import NAMESPACE, TIMEOUT
+from tests.support.waiting import free_port
 
 TOKEN = "0123456789abcdef-hunter2"
 BEARER = [("authorization", f"Bearer {TOKEN}")]
@@ -118,7 +119,9 @@ async def test_client_certificates_are_demanded_and_checked(start, tls, pems):
 
 
 async def test_the_pods_own_socket_stays_plain(start, tls, tmp_path):
-    sidecar = await start(listen=[f"unix://{tmp_path}/s", "127.0.0.1:0"], tls=tls, token=TOKEN)
+    sidecar = await start(
+        listen=[f"unix://{tmp_path}/s", f"127.0.0.1:{free_port()}"], tls=tls, token=TOKEN
+    )
     assert [await sidecar.value("a") for _ in range(2)] == [b"1"] * 2
 
 

@@ -2,7 +2,6 @@ import asyncio
 import base64
 import gzip
 import random
-import socket
 import tracemalloc
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -14,7 +13,7 @@ from pannier_sidecar.cache.model import Code, Record
 from pannier_sidecar.config.origin import HttpOriginSettings
 from pannier_sidecar.origins.http import pool
 from tests.origins.checks import failure_of, listing, load, load_all, load_once_it_works
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, free_port
 
 LIMITS = {"max_message_bytes": 100_256}
 LARGEST = 100_000
@@ -207,11 +206,9 @@ async def test_a_broken_reply_is_an_error_that_names_its_cause(
 
 
 async def test_an_origin_may_start_after_the_sidecar(serve_http, gateway_to):
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        port = reserved.getsockname()[1]
-        gateway = gateway_to(type="http", url=f"http://127.0.0.1:{port}/{{key}}")
-        errors = await load_all(gateway, map(str, range(100)))
+    port = free_port()
+    gateway = gateway_to(type="http", url=f"http://127.0.0.1:{port}/{{key}}")
+    errors = await load_all(gateway, map(str, range(100)))
     assert gateway.breaker_open
     assert all("Connection refused" in error.message for error in errors)
     await serve_http(answering(), port=port)

@@ -1,7 +1,10 @@
 import asyncio
 import inspect
-import socket
 from contextlib import contextmanager
+
+from examples.shortener.local_postgres import free_port, reservations
+
+__all__ = ["eventually", "free_port", "growth_by_turn", "releasing_ports"]
 
 
 async def eventually(check, within=20):
@@ -15,10 +18,15 @@ async def eventually(check, within=20):
         await asyncio.sleep(0.005)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextmanager
+def releasing_ports():
+    """Gives back the ports that `free_port` reserves meanwhile, or a long run would use them up."""
+    earlier = len(reservations)
+    try:
+        yield
+    finally:
+        while len(reservations) > earlier:
+            reservations.pop().close()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from tests.support.origin import Origin
 from tests.support.proxy import Proxy
 from tests.support.redis_server import RedisServer
 from tests.support.sidecar import EmbeddedSidecar, SidecarProcess, settings_of
+from tests.support.waiting import free_port
 
 
 class World(AsyncExitStack):
@@ -24,18 +25,19 @@ class World(AsyncExitStack):
         return proxy
 
     async def origin(self, port=0):
-        origin = await Origin().start(port)
+        origin = await Origin().start(port or free_port())
         self.push_async_callback(origin.close)
         return origin
 
     async def sidecar(self, redis=None, origin=None, namespace=None, *, join=True, **more):
-        sidecar = await EmbeddedSidecar().start(settings_of(redis, origin, namespace, **more))
+        settings = settings_of(redis, origin, namespace, **_reserved_addresses() | more)
+        sidecar = await EmbeddedSidecar().start(settings)
         return await self._keep(sidecar, join and redis is not None)
 
     async def sidecar_process(
         self, redis=None, origin=None, namespace=None, *, join=True, launch=None, **more
     ):
-        settings = settings_of(redis, origin, namespace, **more)
+        settings = settings_of(redis, origin, namespace, **_reserved_addresses() | more)
         sidecar = await SidecarProcess().start(settings, self.folder, **(launch or {}))
         return await self._keep(sidecar, join and redis is not None)
 
@@ -44,3 +46,8 @@ class World(AsyncExitStack):
         if join:
             await sidecar.joined()
         return sidecar
+
+
+def _reserved_addresses():
+    """With port 0, another process's server could answer for a sidecar that has stopped."""
+    return {"listen": [f"127.0.0.1:{free_port()}"], "ops_listen": f"127.0.0.1:{free_port()}"}

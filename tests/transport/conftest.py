@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.waiting import free_port
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -15,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 def running(kind):
     """Runs the interop server as the daemon runs: in its own process, on uvloop."""
     with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile("w+") as log:
-        addresses = ["127.0.0.1:0", f"unix://{directory}/interop.sock"]
+        addresses = [f"127.0.0.1:{free_port()}", f"unix://{directory}/interop.sock"]
         command = [sys.executable, "-m", "tests.transport.interop", kind, *addresses]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         with subprocess.Popen(command, cwd=ROOT, **pipes) as process:

@@ -12,6 +12,7 @@ import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tests.support.waiting import free_port
 from tests.transport.interop import make_server, pb, services
 from tests.transport.raw_client import RawClient, encode
 
@@ -19,9 +20,9 @@ LONGER_THAN_ANY_TEST = 1000
 
 
 @asynccontextmanager
-async def serving(kind, address="127.0.0.1:0"):
+async def serving(kind, address=None):
     server = make_server(kind)
-    (bound,) = await server.start([address])
+    (bound,) = await server.start([address or f"127.0.0.1:{free_port()}"])
     try:
         async with grpc.aio.insecure_channel(bound) as channel:
             yield server, bound, channel
@@ -34,7 +35,7 @@ async def answers(channel):
 
 
 async def test_a_busy_port_is_an_error_and_nothing_is_left_listening(kind, socket_path):
-    async with serving(kind, "localhost:0") as (_, busy, channel):
+    async with serving(kind, f"localhost:{free_port()}") as (_, busy, channel):
         with pytest.raises(OSError, match=f"{busy}: Address already in use"):
             await make_server(kind).start([f"unix://{socket_path}", busy])
         assert not socket_path.exists()

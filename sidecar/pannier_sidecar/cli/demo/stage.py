@@ -73,13 +73,13 @@ class Stage:
         return f"http://{HOST}:{runner.addresses[0][1]}/products/{{key}}"
 
     async def start_redis(self, program: str) -> str:
-        (port,) = _free_ports(1)
+        port = self._reserve_port()
         options = ["--bind", HOST, "--port", str(port), "--save", "", "--dir", str(self._folder)]
         await self._start("redis", [program, *options], port, b"PING\r\n", b"+PONG")
         return f"redis://{HOST}:{port}"
 
     async def start_sidecar(self, name: str, origin_url: str, redis_url: str | None) -> Sidecar:
-        api_port, ops_port = _free_ports(2)
+        api_port, ops_port = self._reserve_port(), self._reserve_port()
         address, ops_address = f"{HOST}:{api_port}", f"{HOST}:{ops_port}"
         settings = {
             "listen": address,
@@ -96,6 +96,13 @@ class Stage:
         await self._stack.enter_async_context(channel)
         await channel.channel_ready()
         return Sidecar(name, address, ops_address, channel)
+
+    def _reserve_port(self) -> int:
+        """Binds a port without listening, so that only a server which names it can have it."""
+        reservation = self._stack.enter_context(socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("0.0.0.0", 0))
+        return int(reservation.getsockname()[1])
 
     async def _start(
         self, name: str, command: list[str], port: int, question: bytes, answer: bytes
@@ -133,14 +140,6 @@ async def _first_line(port: int, question: bytes) -> bytes:
             writer.close()
     except ConnectionError:
         return b""
-
-
-def _free_ports(count: int) -> list[int]:
-    holders = [socket.create_server((HOST, 0)) for _ in range(count)]
-    ports = [holder.getsockname()[1] for holder in holders]
-    for holder in holders:
-        holder.close()
-    return ports
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
