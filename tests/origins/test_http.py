@@ -54,6 +54,7 @@ def streaming(chunks, headers=None, pause=0):
     [
         (200, b"\xff\0", b"\xff\0"),
         (200, b"", b""),
+        (203, b"v", b"v"),
         (204, None, b""),
         (404, b"no", None),
         (410, b"no", None),
@@ -253,6 +254,25 @@ async def test_idle_connections_that_close_as_they_are_reused_fail_no_load(gatew
     gateway = await gateway_for(once_per_connection)
     await asyncio.gather(*(load(gateway, key) for key in "abc"))
     assert (await load(gateway, "d")).value == b"v"
+
+
+@pytest.mark.parametrize("status", [408, 421])
+async def test_a_request_that_a_used_connection_turns_away_is_sent_once_more(gateway_for, status):
+    used, seen = set(), []
+
+    async def once_per_connection(request):
+        seen.append((request.path, await request.read()))
+        if request.transport in used or request.path == "/never":
+            return web.Response(status=status, headers={"Cache-Tag": "of the refusal"})
+        used.add(request.transport)
+        return web.Response(body=b"v")
+
+    gateway = await gateway_for(once_per_connection, writable=True)
+    assert [await load(gateway, key) for key in "ab"] == [Record(b"v")] * 2
+    assert await listing(gateway) == ["v"]
+    assert await gateway.write("c", Record(b"w")) == (0, None)
+    assert f"HTTP {status}" in (await failure_of(load(gateway, "never"))).message
+    assert seen[-4:] == [("/c", b"w")] * 2 + [("/never", b"")] * 2
 
 
 async def test_bodies_too_large_to_cache_take_turns_and_all_arrive(gateway_for):

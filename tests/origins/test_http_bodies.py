@@ -72,10 +72,23 @@ async def test_a_body_is_read_whole_or_not_at_all(outcomes, framing, form):
         damaged += [whole[:size] for size in (-1, -2, *rng.sample(range(len(whole)), 6))]
     if form != "identity":
         sizes = {0, 1, len(body) - 1, *rng.sample(range(len(body)), 5)} - {len(FIRST_MEMBER)}
+        if framing != "close":
+            sizes.remove(0)
         bodies = [*(body[:size] for size in sizes), body + b"more"]
         damaged += [reply_of(framing, encoding, each) for each in bodies]
     for reply in damaged:
         assert await outcomes(reply) == [None] * 3, reply
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "deflate"])
+@pytest.mark.parametrize("framing", ["length", "chunks"])
+async def test_a_body_that_is_known_to_be_empty_needs_no_decoding(outcomes, framing, encoding):
+    assert await outcomes(reply_of(framing, encoding, b"")) == [Record(b""), [], (0, None)]
+
+
+async def test_a_203_counts_as_a_200(outcomes):
+    reply = reply_of("length", *ENCODED["gzip"]).replace(b"200 OK", b"203 Transformed")
+    assert await outcomes(reply) == [Record(BODY), KEYS, (0, None)]
 
 
 @pytest.mark.parametrize("size", [32 * 1024 - 1, 32 * 1024, 96 * 1024, 100_000])

@@ -14,9 +14,14 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from pannier_sidecar.cache.model import Code
 from pannier_sidecar.origins.http.headers import KNOWN_HEADERS, Headers
+from pannier_sidecar.origins.http.statuses import WRONG_CONNECTION
 from pannier_sidecar.origins.source import SourceError, outage, surprise
 
 _MALFORMED = "the origin's reply was cut short or malformed"
+
+
+class _TurnedAway(Exception):
+    """Stops the parser at a reply that is about the connection, and not the request."""
 
 
 class Exchange(ABC):
@@ -77,6 +82,7 @@ class HttpConnection(asyncio.Protocol):
         self._exchange: Exchange | None = None
         self._reading: Exchange | None = None
         """The exchange, until its reply is whole."""
+        self._is_reused = False
         self._may_be_stale = False
         """It is being reused, and nothing has arrived yet."""
         self._keeps_alive = False
@@ -119,7 +125,11 @@ class HttpConnection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (HttpParserError, HttpParserUpgrade) as error:
-            exchange.abort(_refusal(error.__context__))
+            if isinstance(error.__context__, _TurnedAway):
+                self.close()
+                self._send_again(exchange)
+            else:
+                exchange.abort(_refusal(error.__context__))
             return
         if self._reading is None:
             self._finish(exchange)
@@ -166,6 +176,9 @@ class HttpConnection(asyncio.Protocol):
         if status < 200:
             exchange.headers.clear()
             return
+        if self._is_reused and status in WRONG_CONNECTION:
+            exchange.headers.clear()
+            raise _TurnedAway
         if exchange.headers.get(b"transfer-encoding", b"chunked").lower() != b"chunked":
             raise outage("the origin's Transfer-Encoding is not supported")
         exchange.status = status
@@ -187,7 +200,7 @@ class HttpConnection(asyncio.Protocol):
         exchange.is_over = True
         # A server may answer before it has read the whole request.
         if self._keeps_alive and not self._transport.get_write_buffer_size():
-            self._may_be_stale = True
+            self._is_reused = self._may_be_stale = True
             self.resume()
             self._on_idle(self)
         else:

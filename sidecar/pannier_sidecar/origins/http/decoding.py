@@ -34,8 +34,9 @@ class Decoder:
             yield piece
             data = stream.unused_data
 
-    def finish(self) -> None:
-        if self._stream is None or not self._stream.eof:
+    def finish(self, *, is_framed: bool) -> None:
+        """Raises unless the body was whole. Only a length or chunks show that an empty one is."""
+        if not (is_framed if self._stream is None else self._stream.eof):
             raise _damaged()
 
     def _format_of(self, data: bytes) -> int:

@@ -9,7 +9,7 @@ from pannier_sidecar.cache.model import Code
 from pannier_sidecar.config.model import LimitSettings
 from pannier_sidecar.origins.http.connection import Exchange, HttpConnection
 from pannier_sidecar.origins.http.decoding import PIECE_BYTES, Decoder, decoder_for
-from pannier_sidecar.origins.http.statuses import read_failure
+from pannier_sidecar.origins.http.statuses import OK, read_failure
 from pannier_sidecar.origins.source import SourceError, largest_value, too_large
 
 _OTHER_HEADER_BYTES = 64 * 1024
@@ -41,7 +41,7 @@ class ReplyLimits:
 
 
 class Buffered(Exchange):
-    """Keeps the body of a 200 or a 201. Any other body is read only to reach its end."""
+    """Keeps the body of a 200, 201 or 203. Any other body is read only to reach its end."""
 
     __slots__ = ("_body", "_decoder", "_is_kept", "_limits", "_on_reply")
 
@@ -59,7 +59,7 @@ class Buffered(Exchange):
         self._is_kept = False
 
     def on_head(self) -> None:
-        if self.status in (200, 201):
+        if self.status in (*OK, 201):
             self._is_kept = True
             if b"content-encoding" in self.headers:
                 self._decoder = decoder_for(self.headers)
@@ -77,7 +77,7 @@ class Buffered(Exchange):
         body = self._release()
         if error is None and self._decoder is not None:
             try:
-                self._decoder.finish()
+                self._decoder.finish(is_framed=self.is_framed)
             except SourceError as damage:
                 error = damage.with_traceback(None)
         self._on_reply(self, bytes(body) if error is None else error)
@@ -117,7 +117,7 @@ class Streamed(Exchange):
         self._error: SourceError | None = None
 
     def on_head(self) -> None:
-        if self.status != 200:
+        if self.status not in OK:
             raise read_failure(self.status, self.headers)
         if not self.is_framed:
             message = "the listing needs a Content-Length or chunks, to show that it is whole"
@@ -147,7 +147,7 @@ class Streamed(Exchange):
         if self._error is not None:
             raise self._error
         if self._decoder is not None:
-            self._decoder.finish()
+            self._decoder.finish(is_framed=True)
 
 
 def _connection_of(exchange: Exchange) -> HttpConnection:

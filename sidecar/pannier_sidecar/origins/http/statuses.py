@@ -5,9 +5,14 @@ from pannier_sidecar.origins.http.freshness import retry_after
 from pannier_sidecar.origins.http.headers import Headers
 from pannier_sidecar.origins.source import SourceError
 
-FOUND = (200, 204)
+# A 203 is a 200 that a proxy has transformed.
+OK = (200, 203)
+FOUND = (*OK, 204)
 NOT_FOUND = (404, 410)
-WRITTEN = (200, 201, 204)
+WRITTEN = (*OK, 201, 204)
+# The request was not carried out, and another connection may do (RFC 9110, 15.5.9 and 15.5.20).
+# Some servers send a 408 as they close an idle connection, which may cross a request.
+WRONG_CONNECTION = (408, 421)
 
 _OVERLOADED = (408, 429)
 _CODES = {
@@ -26,7 +31,7 @@ def read_failure(status: int, headers: Headers) -> SourceError:
 def write_failure(status: int, headers: Headers) -> SourceError:
     code, message = _code(status), f"the origin answered the PUT with HTTP {status}"
     if status < 400:
-        code, message = Code.UNAVAILABLE, f"{message}; only 200, 201 and 204 show that it is done"
+        code, message = Code.UNAVAILABLE, f"{message}; only 200, 201, 203 and 204 mean done"
     elif status in (403, 451):
         # These refuse the write itself, so write-behind must not try it for ever.
         code = Code.FAILED_PRECONDITION
