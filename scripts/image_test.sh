@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# Builds the image with no engine and no registry, runs it on a read-only root, and calls Get.
-# Needs root, debootstrap and buildah. The base is kept in build/image for the next run.
+# Builds the image with no engine and no registry, runs it on a read-only root, and calls Get, whose
+# origin has a certificate from a private CA.
+# Needs root, debootstrap, buildah and openssl. The base is kept in build/image for the next run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 work=$PWD/build/image
-base=$work/base
+# Its Python, 3.13, checks certificates as the default base image's does.
+release=trixie
+base=$work/$release
 
 fail() {
     echo "image test: $*" >&2
@@ -20,13 +23,13 @@ make_base() {
     rm -rf "$base"
     # DEBIAN_MIRROR replaces debootstrap's own choice.
     debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates \
-        bookworm "$base" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} >"$work/debootstrap.log" ||
+        $release "$base" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} >"$work/debootstrap.log" ||
         fail "debootstrap failed: see $work/debootstrap.log"
     rm -rf "$base"/var/cache/apt/archives/*.deb "$base"/var/lib/apt/lists/*
     # pip must trust what this machine trusts, to work behind a proxy or a mirror.
     cp /etc/ssl/certs/ca-certificates.crt "$base/etc/ssl/certs/"
     printf '[global]\ncert = /etc/ssl/certs/ca-certificates.crt\n' >"$base/etc/pip.conf"
-    touch "$work/base.done"
+    touch "$base.done"
 }
 
 build() {
@@ -69,6 +72,20 @@ wait_for() {
     fail "gave up on: $*"$'\n'"$(cat "$work/sidecar.log")"
 }
 
+# Serves a greeting over HTTPS, and prints its port. The CA is as plain as openssl makes it.
+serve_origin() {
+    local new_key=(-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes) ca=$work/volume/ca.pem
+    mkdir "$work/origin"
+    cd "$work/origin"
+    printf 'HTTP/1.0 200 OK\r\nContent-Length: 5\r\n\r\nhello' >greeting
+    openssl req -x509 "${new_key[@]}" -subj /CN=ca -keyout ca.key -out "$ca"
+    chmod 644 "$ca"
+    openssl req "${new_key[@]}" -subj /CN=origin -keyout key.pem |
+        openssl x509 -req -CA "$ca" -CAkey ca.key -set_serial 1 -out cert.pem \
+            -extfile <(echo subjectAltName=IP:127.0.0.1)
+    exec openssl s_server -HTTP -accept 127.0.0.1:0 -cert cert.pem -key key.pem
+}
+
 check() {
     local user port tier
     root=$(buildah mount "$(buildah from --pull-never pannier)")
@@ -79,22 +96,20 @@ check() {
     mapfile -t command < <({ configured Entrypoint && configured Cmd; } | grep .)
     variables+=(PANNIER_ADDRESS=unix:///run/pannier/pannier.sock)
     install -d -m 777 "$work/volume"
-    mkdir "$work/origin"
-    printf hello >"$work/origin/greeting"
 
     [[ $user =~ ^[1-9][0-9]*: ]] || fail "the user is '$user', not a number other than root's"
     as_app sh -c '! { command -v cc || command -v gcc; }' || fail "the image has a compiler"
     as_app sh -c '! touch /tmp/file 2>/dev/null' || fail "the root is not read-only"
     as_app python -c 'import asyncpg, opentelemetry.sdk' || fail "an extra is missing"
 
-    python3 -u -m http.server 0 --bind 127.0.0.1 --directory "$work/origin" \
-        >"$work/origin.log" 2>&1 &
+    serve_origin >"$work/origin.log" 2>&1 &
     origin=$!
-    wait_for grep -q ' port ' "$work/origin.log"
-    port=$(sed -En 's/.* port ([0-9]+).*/\1/p' "$work/origin.log")
+    wait_for grep -q ^ACCEPT "$work/origin.log"
+    port=$(sed -n 's/^ACCEPT .*://p' "$work/origin.log")
     enter "$user" PANNIER__LISTEN=unix:///run/pannier/pannier.sock PANNIER__OPS_LISTEN=127.0.0.1:0 \
         PANNIER__NAMESPACES__DEFAULT__ORIGIN__TYPE=http \
-        "PANNIER__NAMESPACES__DEFAULT__ORIGIN__URL=http://127.0.0.1:$port/{key}" \
+        "PANNIER__NAMESPACES__DEFAULT__ORIGIN__URL=https://127.0.0.1:$port/{key}" \
+        PANNIER__NAMESPACES__DEFAULT__ORIGIN__TLS__CA_FILE=/run/pannier/ca.pem \
         "${command[@]}" 2>"$work/sidecar.log" &
     sidecar=$!
     wait_for grep -q '"serving"' "$work/sidecar.log"
@@ -121,12 +136,12 @@ clean_up() {
 }
 
 ((EUID == 0)) || fail "needs root, for debootstrap and chroot"
-for tool in debootstrap buildah; do
+for tool in debootstrap buildah openssl; do
     type -P $tool >/dev/null || fail "needs $tool: apt-get install $tool"
 done
 mkdir -p "$work"
 clean_up
 trap clean_up EXIT
-[[ -e $work/base.done ]] || make_base
+[[ -e $base.done ]] || make_base
 build
 check
