@@ -49,7 +49,7 @@ class BreakerSettings(Section):
     failures: PositiveInt = 20
     """How many requests for different keys must fail in a row before loads are refused."""
     probe_interval: PositiveDuration = 0.25
-    """How often a load is let through meanwhile. One success ends the refusals."""
+    """The longest pause before a load is let through meanwhile. A success ends the refusals."""
 
 
 class CommonOriginSettings(Section):

@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 
 import grpc
 
-from pannier.v1 import cache_pb2, origin_pb2, origin_pb2_grpc
+from pannier.v1 import cache_pb2, origin_pb2
+from pannier.v1.origin_pb2_grpc import OriginServiceStub
 from pannier_sidecar.cache.freshness import MAX_TTL
 from pannier_sidecar.cache.model import Code, Record
 from pannier_sidecar.cache.origin import Written
@@ -36,12 +37,11 @@ class GrpcSource:
         # The largest value must fit together with its key and its tags.
         max_reply_bytes = limits.max_message_bytes + (limits.max_tags_per_record + 1) * key_bytes
         self._channel = Channel(settings, max_reply_bytes)
-        self._stub = origin_pb2_grpc.OriginServiceStub(self._channel.raw)
 
     async def fetch(self, keys: Sequence[str]) -> Results:
         request = origin_pb2.LoadRequest(namespace=self._namespace, keys=keys)
         try:
-            reply = await self._channel.call(self._stub.Load, request)
+            reply = await self._channel.call(lambda raw: OriginServiceStub(raw).Load, request)
         except grpc.aio.AioRpcError as error:
             if is_too_large(error):
                 self.batch_keys = max(1, min(self.batch_keys, len(keys) // 2))
@@ -56,23 +56,24 @@ class GrpcSource:
         encoded = {key: _encode(record) for key, record in records.items()}
         request = origin_pb2.StoreRequest(namespace=self._namespace, records=encoded)
         try:
-            reply = await self._channel.call(self._stub.Store, request)
+            reply = await self._channel.call(lambda raw: OriginServiceStub(raw).Store, request)
         except grpc.aio.AioRpcError as error:
             raise _write_failure(error) from None
         return {key: _written(key, reply) for key in records}
 
     async def list_keys(self) -> AsyncGenerator[list[str]]:
         request = origin_pb2.ListKeysRequest(namespace=self._namespace)
-        call = self._stub.ListKeys(request, metadata=self._channel.metadata())
-        try:
-            async for page in call:
-                if page is None:
-                    raise SourceError(Code.UNAVAILABLE, "a page of the listing is malformed")
-                yield list(page.keys)
-        except grpc.aio.AioRpcError as error:
-            raise translate(error) from None
-        finally:
-            call.cancel()
+        async with self._channel.use() as raw:
+            call = OriginServiceStub(raw).ListKeys(request, metadata=self._channel.metadata())
+            try:
+                async for page in call:
+                    if page is None:
+                        raise SourceError(Code.UNAVAILABLE, "a page of the listing is malformed")
+                    yield list(page.keys)
+            except grpc.aio.AioRpcError as error:
+                raise translate(error) from None
+            finally:
+                call.cancel()
 
     async def close(self) -> None:
         await self._channel.close()

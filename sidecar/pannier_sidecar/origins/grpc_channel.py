@@ -1,6 +1,13 @@
 """The connection to a gRPC origin, and what its statuses mean."""
 
-from collections.abc import Mapping
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from contextvars import Context
+from functools import partial
+from math import inf
+from time import monotonic
 from typing import Any, TypeVar
 
 import grpc
@@ -12,7 +19,8 @@ from pannier_sidecar.config.origin import GrpcConnectionSettings
 from pannier_sidecar.config.templates import fill, placeholders
 from pannier_sidecar.origins.escapes import escape_for_header
 from pannier_sidecar.origins.sharing import Shared
-from pannier_sidecar.origins.source import SourceError
+from pannier_sidecar.origins.source import SourceError, connection_lifetime
+from pannier_sidecar.tasks import TaskGroup
 
 Status = grpc.StatusCode
 Reply = TypeVar("Reply")
@@ -20,15 +28,21 @@ Reply = TypeVar("Reply")
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.service_config_disable_resolution", 1),
+    # Otherwise a new channel would take over the old one's connection.
+    ("grpc.use_local_subchannel_pool", 1),
     # Calls fail while the channel waits to reconnect, which by default takes up to 2 minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 250),
+    ("grpc.max_reconnect_backoff_ms", 100),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # Finds a connection that died silently. Stock servers allow one ping in 5 minutes.
     ("grpc.keepalive_time_ms", 360_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.client_idle_timeout_ms", 30_000),
 )
+# How long a channel is awaited, whether it is new or has lost its origin.
+_CONNECT_SECONDS = 10
+# The backoff above with gRPC's jitter of a fifth, and time to connect.
+_NEXT_ATTEMPT_SECONDS = 0.15
 # What a handler answers when one key trips it up, though the others are fine.
 _ONE_KEYS_FAULT = (Status.INVALID_ARGUMENT, Status.NOT_FOUND, Status.OUT_OF_RANGE)
 _CRASHES = (Status.UNKNOWN, Status.INTERNAL, Status.DATA_LOSS)
@@ -51,15 +65,80 @@ LOAD_CODES: dict[int, Code] = {status.value[0]: code for status, code in _CODES.
 # This refuses the write itself, so write-behind must not try it for ever.
 WRITE_CODES = LOAD_CODES | {Status.PERMISSION_DENIED.value[0]: Code.FAILED_PRECONDITION}
 
-_channels = Shared[grpc.aio.Channel]()
+
+class _RenewedChannel:
+    """gRPC looks a name up again only when a connection breaks, and a client cannot limit a
+    connection's age. So the whole channel is replaced, once its successor has connected."""
+
+    def __init__(self, open_channel: Callable[[], grpc.aio.Channel]) -> None:
+        self._open = open_channel
+        self._current = open_channel()
+        self._users = Counter({self._current: 1})
+        """Each open channel's calls. Being current, or next, counts as one more."""
+        self._renew_at = monotonic() + connection_lifetime()
+        self._reconnecting: asyncio.Task[bool] | None = None
+        self._tasks = TaskGroup()
+
+    @asynccontextmanager
+    async def use(self) -> AsyncIterator[grpc.aio.Channel]:
+        if monotonic() >= self._renew_at:
+            self._renew_at = inf
+            Context().run(self._tasks.spawn, self._renew())
+        if self._current.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            await self._wait_for_next_attempt()
+        else:
+            self._reconnecting = None
+        channel = self._current
+        self._users[channel] += 1
+        try:
+            yield channel
+        finally:
+            await self._release(channel)
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        for channel in list(self._users):
+            await channel.close()
+
+    async def _wait_for_next_attempt(self) -> None:
+        """A call would fail for the last attempt, though a restarted origin may be back by now.
+
+        After _CONNECT_SECONDS it is no restart, and calls fail at once.
+        """
+        if self._reconnecting is None:
+            self._reconnecting = self._tasks.start(_connects(self._current), Context())
+        await asyncio.wait([self._reconnecting], timeout=_NEXT_ATTEMPT_SECONDS)
+
+    async def _renew(self) -> None:
+        spare = self._open()
+        self._users[spare] = 1
+        if await _connects(spare):
+            self._current, spare = spare, self._current
+        self._renew_at = monotonic() + connection_lifetime()
+        await self._release(spare)
+
+    async def _release(self, channel: grpc.aio.Channel) -> None:
+        self._users[channel] -= 1
+        if not self._users[channel]:
+            del self._users[channel]
+            await channel.close()
+
+
+_channels = Shared[_RenewedChannel]()
 
 
 class Channel:
+    """One namespace's calls, on a channel that it may share."""
+
     def __init__(self, settings: GrpcConnectionSettings, max_reply_bytes: int) -> None:
         # The files' contents count, so a reload with new certificates gets a new channel.
         pems = settings.tls.read_files() if settings.tls else None
         identity = settings.target, pems, max_reply_bytes
-        self.raw = _channels.acquire(identity, lambda: _open(*identity))
+        self._shared = _channels.acquire(
+            identity, lambda: _RenewedChannel(partial(_open, *identity))
+        )
+        self.use = self._shared.use
+        """Lends grpc's own channel, which stays open until the block ends."""
         self._timeout = settings.timeout
         self._metadata = {
             name.lower(): value.get_secret_value() for name, value in settings.headers.items()
@@ -76,26 +155,27 @@ class Channel:
 
     async def call(
         self,
-        method: "grpc.aio.UnaryUnaryMultiCallable[Any, Reply]",
+        method_of: Callable[[grpc.aio.Channel], "grpc.aio.UnaryUnaryMultiCallable[Any, Reply]"],
         request: object,
         parts: Mapping[str, str] | None = None,
     ) -> Reply:
         """Raises TimeoutError, SourceError, or AioRpcError for the caller to interpret."""
-        call = method(request, timeout=self._timeout, metadata=self.metadata(parts))
-        try:
-            reply = await call
-        except grpc.aio.AioRpcError as error:
-            if error.code() is Status.DEADLINE_EXCEEDED:
-                raise TimeoutError from None
-            raise
-        finally:
-            call.cancel()
+        async with self.use() as raw:
+            call = method_of(raw)(request, timeout=self._timeout, metadata=self.metadata(parts))
+            try:
+                reply = await call
+            except grpc.aio.AioRpcError as error:
+                if error.code() is Status.DEADLINE_EXCEEDED:
+                    raise TimeoutError from None
+                raise
+            finally:
+                call.cancel()
         if reply is None:
             raise SourceError(Code.UNAVAILABLE, "the origin's reply is not of the method's type")
         return reply
 
     async def close(self) -> None:
-        await _channels.release(self.raw)
+        await _channels.release(self._shared)
 
 
 def is_too_large(error: grpc.aio.AioRpcError) -> bool:
@@ -114,9 +194,18 @@ def translate(error: grpc.aio.AioRpcError, codes: Mapping[int, Code] = LOAD_CODE
         codes.get(status.value[0], Code.UNAVAILABLE),
         message,
         is_outage=status in OUTAGES,
+        is_refused_connection=status is Status.UNAVAILABLE and "Connection refused" in message,
         may_split=status in _CRASHES or status in _ONE_KEYS_FAULT,
         retry_after=float(pushback) / 1000 if pushback.isascii() and pushback.isdigit() else 0,
     )
+
+
+async def _connects(channel: grpc.aio.Channel) -> bool:
+    # A channel that is closed meanwhile raises UsageError.
+    with suppress(TimeoutError, grpc.aio.UsageError):
+        await asyncio.wait_for(channel.channel_ready(), _CONNECT_SECONDS)
+        return True
+    return False
 
 
 def _open(

@@ -1,5 +1,6 @@
 """What one kind of origin implements. The gateway adds queueing, limits and timeouts."""
 
+import random
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
@@ -11,6 +12,8 @@ from pannier_sidecar.config.model import LimitSettings
 # What a Get reply needs beside its value.
 ENVELOPE_BYTES = 256
 _MAX_VERSION = 2**64 - 1
+# A name is looked up only for a new connection, so a busy one would keep its address for ever.
+MAX_CONNECTION_SECONDS = 60
 
 Results = Mapping[str, "Record | SourceError"]
 Versions = Mapping[str, "Written | SourceError"]
@@ -25,12 +28,15 @@ class SourceError(CacheError):
         message: str,
         *,
         is_outage: bool = False,
+        is_refused_connection: bool = False,
         may_split: bool = False,
         retry_after: float = 0,
     ) -> None:
         super().__init__(code, message)
         self.is_outage = is_outage
         """The origin may be down or overloaded, so the breaker counts it."""
+        self.is_refused_connection = is_refused_connection
+        """Nothing listens at the origin's address, so asking again costs it nothing."""
         self.may_split = may_split
         """Fewer keys at a time may succeed."""
         self.retry_after = retry_after
@@ -73,8 +79,14 @@ class WritableSource(Protocol):
         """
 
 
-def outage(message: str) -> SourceError:
-    return SourceError(Code.UNAVAILABLE, message, is_outage=True)
+def connection_lifetime() -> float:
+    """Seconds for which a new connection takes requests. They vary, so that few end together."""
+    return MAX_CONNECTION_SECONDS * random.uniform(0.75, 1)
+
+
+def outage(message: str, cause: OSError | None = None) -> SourceError:
+    is_refused = isinstance(cause, ConnectionRefusedError)
+    return SourceError(Code.UNAVAILABLE, message, is_outage=True, is_refused_connection=is_refused)
 
 
 def surprise(error: BaseException, code: Code) -> SourceError:

@@ -35,15 +35,18 @@ async def reflect_files(channel: Channel, method: str) -> Iterable[FileDescripto
     """The service's file and all that it imports. Raises AioRpcError if the server is away."""
     for version in _VERSIONS:
         try:
-            return await _reflect(channel, version, method.partition("/")[0])
+            async with channel.use() as raw:
+                return await _reflect(raw, channel.metadata(), version, method.partition("/")[0])
         except grpc.aio.AioRpcError as error:
             if error.code() is not Status.UNIMPLEMENTED:
                 raise
     raise wrong("the origin offers no reflection: set origin.descriptor_set")
 
 
-async def _reflect(channel: Channel, version: str, service: str) -> list[FileDescriptorProto]:
-    ask = channel.raw.stream_stream(
+async def _reflect(
+    raw: grpc.aio.Channel, metadata: tuple[tuple[str, str], ...], version: str, service: str
+) -> list[FileDescriptorProto]:
+    ask = raw.stream_stream(
         _REFLECTION.format(version),
         ServerReflectionRequest.SerializeToString,
         ServerReflectionResponse.FromString,
@@ -52,7 +55,7 @@ async def _reflect(channel: Channel, version: str, service: str) -> list[FileDes
     questions = [ServerReflectionRequest(file_containing_symbol=service)]
     asked: set[str] = set()
     while questions:
-        call = ask(iter(questions), metadata=channel.metadata())
+        call = ask(iter(questions), metadata=metadata)
         try:
             async for answer in call:
                 for data in answer.file_descriptor_response.file_descriptor_proto:

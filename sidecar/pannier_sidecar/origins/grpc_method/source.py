@@ -25,9 +25,6 @@ class GrpcMethodSource:
         self._template = template
         self._limits = limits
         self._channel = Channel(settings, limits.max_message_bytes)
-        self._method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = (
-            self._channel.raw.unary_unary(f"/{settings.method}")
-        )
         self._builder: RequestBuilder | None = None
         self._describing = asyncio.Lock()
 
@@ -51,6 +48,9 @@ class GrpcMethodSource:
 
     async def close(self) -> None:
         await self._channel.close()
+
+    def _method(self, raw: grpc.aio.Channel) -> "grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]":
+        return raw.unary_unary(f"/{self._settings.method}")
 
     async def _describe(self) -> RequestBuilder:
         settings = self._settings

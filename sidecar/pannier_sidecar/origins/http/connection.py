@@ -8,6 +8,7 @@ import asyncio
 import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from time import monotonic
 from typing import cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
@@ -15,7 +16,7 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from pannier_sidecar.cache.model import Code
 from pannier_sidecar.origins.http.headers import KNOWN_HEADERS, Headers
 from pannier_sidecar.origins.http.statuses import WRONG_CONNECTION
-from pannier_sidecar.origins.source import SourceError, outage, surprise
+from pannier_sidecar.origins.source import SourceError, connection_lifetime, outage, surprise
 
 _MALFORMED = "the origin's reply was cut short or malformed"
 
@@ -71,6 +72,7 @@ class HttpConnection(asyncio.Protocol):
         self, on_idle: Callable[["HttpConnection"], None], send_again: Callable[[Exchange], None]
     ) -> None:
         self.is_closed = False
+        self.retires_at = monotonic() + connection_lifetime()
         self._on_idle = on_idle
         self._send_again = send_again
         self._transport: asyncio.Transport

@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Sequence
 from contextvars import Context
+from time import monotonic
 
 from aiohappyeyeballs import AddrInfoType, start_connection
 
@@ -19,6 +20,8 @@ IDLE_SECONDS = 5.0
 # Enough for several busy namespaces. One with a higher `max_concurrency` raises it.
 _LEAST_MAX_IDLE = 128
 _DNS_SECONDS = 10
+# How long a connection waits for a look-up, if there is an earlier answer to go by.
+_DNS_PATIENCE_SECONDS = 0.25
 # RFC 8305: how long one of a host's addresses has before the next is tried as well.
 _NEXT_ADDRESS_DELAY = 0.25
 
@@ -35,6 +38,7 @@ class HttpPool:
         """How many at the bottom have been idle since the last sweep."""
         self._sweep: asyncio.TimerHandle | None = None
         self._addresses: asyncio.Task[Sequence[AddrInfoType]] | None = None
+        self._last_addresses: Sequence[AddrInfoType] = ()
         self._resolve_at = NEVER
         self._is_closed = False
 
@@ -44,7 +48,9 @@ class HttpPool:
             connection = idle.pop()
             if len(idle) < self._unused:
                 self._unused -= 1
-            if not connection.is_closed:
+            if monotonic() >= connection.retires_at:
+                connection.close()
+            elif not connection.is_closed:
                 connection.send(exchange)
                 return
         self._send_on_new_connection(exchange)
@@ -93,14 +99,28 @@ class HttpPool:
     async def _resolve(self) -> Sequence[AddrInfoType]:
         if self._addresses is None or self._loop.time() >= self._resolve_at:
             self._resolve_at = self._loop.time() + _DNS_SECONDS
-            self._addresses = self._tasks.start(
-                self._loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-            )
+            self._addresses = self._tasks.start(self._look_up())
+        looking = self._addresses
+        if self._last_addresses and not looking.done():
+            await asyncio.wait([looking], timeout=_DNS_PATIENCE_SECONDS)
+            if not looking.done():
+                return self._last_addresses
         try:
-            return await asyncio.shield(self._addresses)
+            return await asyncio.shield(looking)
         except OSError:
             self._addresses = None
             raise
+
+    async def _look_up(self) -> Sequence[AddrInfoType]:
+        """While the name server fails, its last answer stands."""
+        try:
+            self._last_addresses = await self._loop.getaddrinfo(
+                self._host, self._port, type=socket.SOCK_STREAM
+            )
+        except socket.gaierror as error:
+            if error.errno != socket.EAI_AGAIN or not self._last_addresses:
+                raise
+        return self._last_addresses
 
     def _keep(self, connection: HttpConnection) -> None:
         if self._is_closed or len(self._idle) >= self.max_idle:
@@ -130,5 +150,5 @@ class HttpPool:
             case OSError():
                 reason = os.strerror(error.errno) if error.errno else "no address answered"
                 place = f"{self._host}:{self._port}"
-                return outage(f"cannot connect to the origin at {place}: {reason}")
+                return outage(f"cannot connect to the origin at {place}: {reason}", error)
         return surprise(error, Code.INTERNAL)

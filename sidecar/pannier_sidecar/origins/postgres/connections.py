@@ -10,6 +10,7 @@ import socket
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from time import monotonic
 
 import asyncpg
 
@@ -17,7 +18,7 @@ from pannier_sidecar.cache.model import Code
 from pannier_sidecar.config.dsn import parse_dsn
 from pannier_sidecar.config.passwords import UnreadablePassword, read_password
 from pannier_sidecar.config.postgres import PostgresLogin
-from pannier_sidecar.origins.source import SourceError
+from pannier_sidecar.origins.source import SourceError, connection_lifetime, outage
 
 # Seconds, unless the dsn has its own. A caller with less time gives up sooner.
 _CONNECT_TIMEOUT = 60
@@ -44,6 +45,11 @@ _SOCKET_OPTIONS = {
 
 
 class _Connection(asyncpg.Connection):  # type: ignore[misc]
+    retires_at: float
+
+    def is_retired(self) -> bool:
+        return monotonic() >= self.retires_at
+
     async def _introspect_types(self, *arguments: object) -> object:
         # asyncpg turns `jit` off for the session, looks up a type, and turns it on again. Outside
         # a transaction, a pooler may give each of the three to another session.
@@ -71,25 +77,26 @@ async def connect(login: PostgresLogin) -> asyncpg.Connection:
             connection_class=_Connection,
         )
     except UnreadablePassword as error:
-        raise _outage(f"cannot log in to Postgres: {error}") from None
+        raise outage(f"cannot log in to Postgres: {error}") from None
     except asyncpg.PostgresError as error:
         raise _translate(error, "logging in") from None
     except ssl.SSLError as error:
         reason = getattr(error, "verify_message", error.reason)
-        raise _outage(f"the TLS handshake with Postgres failed: {reason}") from None
+        raise outage(f"the TLS handshake with Postgres failed: {reason}") from None
     except socket.gaierror:
-        raise _outage("the host of the Postgres dsn was not found") from None
+        raise outage("the host of the Postgres dsn was not found") from None
     except TimeoutError:
         limit = f"connect_timeout ({timeout} s)" if timeout else "the system's limit"
-        raise _outage(f"cannot connect to Postgres: no answer within {limit}") from None
+        raise outage(f"cannot connect to Postgres: no answer within {limit}") from None
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else str(error)
-        raise _outage(f"cannot connect to Postgres: {reason}") from None
+        raise outage(f"cannot connect to Postgres: {reason}", error) from None
     except ValueError:
         # Its message could quote a part of the password.
         message = "the Postgres dsn is malformed: check its port, its options and its escapes"
         raise SourceError(Code.FAILED_PRECONDITION, message) from None
     connection.tune_socket(dsn.numbers)
+    connection.retires_at = monotonic() + connection_lifetime()
     return connection
 
 
@@ -122,7 +129,7 @@ def own_errors(what: str) -> Iterator[None]:
     except TimeoutError:
         raise
     except (OSError, asyncpg.InterfaceError):
-        raise _outage("the connection to Postgres was lost") from None
+        raise outage("the connection to Postgres was lost") from None
 
 
 def _translate(error: asyncpg.PostgresError, what: str) -> SourceError:
@@ -146,7 +153,3 @@ def _translate(error: asyncpg.PostgresError, what: str) -> SourceError:
     code = Code.RESOURCE_EXHAUSTED if state.startswith(_BUSY) else Code.UNAVAILABLE
     is_by_row = is_raised or state.startswith(_DAMAGED)
     return SourceError(code, message, is_outage=True, may_split=is_by_row)
-
-
-def _outage(message: str) -> SourceError:
-    return SourceError(Code.UNAVAILABLE, message, is_outage=True)

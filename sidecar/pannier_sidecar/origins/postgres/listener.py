@@ -26,7 +26,7 @@ class NotifyListener:
         self._channels: dict[str, set[Wake]] = {}
 
     async def listen(self, channels: Iterable[str], wake: Wake) -> None:
-        """Call it again now and then, which replaces a connection that was lost."""
+        """Call it again now and then, which replaces a connection that was lost or is old."""
         async with self._lock:
             try:
                 if (connection := await self._connect()) is None:
@@ -53,14 +53,28 @@ class NotifyListener:
         if self._is_pooled:
             return None
         now = asyncio.get_running_loop().time()
-        if self._connection is None or self._connection.is_closed():
-            self._connection, self._check_at = await connect(self._login), now
-        if now >= self._check_at:
-            self._check_at = now + _CHECK_SECONDS
-            self._is_pooled = await is_pooled(self._connection)
-            if self._is_pooled:
-                self._disconnect()
+        old = self._connection
+        if old is None or old.is_closed() or old.is_retired():
+            self._connection = await connect(self._login)
+            try:
+                if await self._check(now):
+                    # The old one listens until the new one does, so that nothing goes unheard.
+                    for channel in [name for name, wakes in self._channels.items() if wakes]:
+                        await self._connection.add_listener(channel, self._heard)
+            finally:
+                if old is not None:
+                    old.terminate()
+        elif now >= self._check_at:
+            await self._check(now)
         return self._connection
+
+    async def _check(self, now: float) -> bool:
+        """Returns whether the connection can listen, and closes it if not."""
+        self._check_at = now + _CHECK_SECONDS
+        self._is_pooled = await is_pooled(self._connection)
+        if self._is_pooled:
+            self._disconnect()
+        return not self._is_pooled
 
     def _disconnect(self) -> None:
         if self._connection is not None:

@@ -35,7 +35,7 @@ class Borrower:
 
 
 class PostgresPool:
-    """Connects on demand, and replaces connections that have broken."""
+    """Connects on demand, and replaces connections that have broken or grown old."""
 
     _open: ClassVar[dict[tuple[asyncio.AbstractEventLoop, PostgresLogin], "PostgresPool"]] = {}
 
@@ -155,7 +155,9 @@ class PostgresPool:
         while self._idle:
             connection, timer = self._idle.popitem()
             timer.cancel()
-            if not connection.is_closed():
+            if connection.is_retired():
+                connection.terminate()
+            elif not connection.is_closed():
                 return connection
         return None
 

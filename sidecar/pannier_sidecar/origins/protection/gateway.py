@@ -203,16 +203,22 @@ class Gateway(OriginStats):
         if not queue:
             return
         if now >= breaker.wait_until:
-            probe = breaker.choose_probe(queue, now)
-            if probe is None or self.in_flight >= self._limit.value:
+            if self.in_flight >= self._limit.value:
                 self._shed(queue.take_all(), "breaker")
+            elif (probe := breaker.choose_probe(queue, now)) is None:
+                if refused := breaker.choose_refused(queue, now):
+                    for load in refused:
+                        queue.discard(load)
+                    self._shed(refused, "breaker")
+            elif self._throttle.take(now):
+                queue.discard(probe)
+                breaker.probe_began(probe.key, now)
+                self._requests.start([probe], now)
+            else:
                 return
-            if not self._throttle.take(now):
-                return
-            queue.discard(probe)
-            breaker.probe_began(probe.key, now)
-            self._requests.start([probe], now)
-        self._alarm.set(breaker.wait_until)
+        if queue:
+            queue.is_gathering = True
+            self._alarm.set(breaker.wait_until)
 
     def _measure(self, now: float) -> tuple[int, float]:
         """The keys under way, and the seconds that a reply takes."""

@@ -37,7 +37,7 @@ class LoadQueue:
         self.live = Line()
         self.background = Line()
         self.is_gathering = False
-        """The live loads wait only to fill a batch, which says nothing about the origin."""
+        """The live loads wait to fill a batch or for a probe, not for a slow origin."""
         self._max_queued = settings.max_queued
         self._timeout = settings.queue_timeout
         self._shed = shed
