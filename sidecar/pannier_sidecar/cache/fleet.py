@@ -103,6 +103,8 @@ class Lease:
     l2: "L2"
     key: str
     load_id: int
+    epoch: str
+    """The one in which it was granted. Its load's value belongs to that epoch, and ends with it."""
     granted_at: float
     min_version: int = 0
     last_version: int = 0

@@ -88,6 +88,8 @@ class Freshness:
     def keep_in_l1_until(self, entry: Entry) -> float:
         if self._l1_stale_window and entry.found:
             return entry.fresh_until + self._l1_stale_window
+        if entry.is_provisional:
+            return min(entry.fresh_until, entry.loaded_at + self.l1_ttl)
         return entry.recheck_at
 
     def keep_in_l2_until(self, entry: Entry) -> float:

@@ -50,6 +50,11 @@ class Entry:
     """When L1 must ask Redis again; never after `fresh_until`."""
     must_revalidate: bool = False
 
+    @property
+    def is_provisional(self) -> bool:
+        """It was loaded while Redis could not be asked, and serves only while that lasts."""
+        return self.recheck_at == NEVER
+
 
 class Code(enum.IntEnum):
     """The gRPC status codes that the cache reports."""

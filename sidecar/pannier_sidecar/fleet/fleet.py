@@ -36,8 +36,9 @@ class RedisFleet(Fleet):
         self.topology = open_topology(redis)
         self.follower = Follower(cache, redis, member, self.submit)
         self.inbox = inbox = Inbox(cache)
-        delay = settings.max_invalidation_delay
-        self.connections = ConnectionManager(self.topology, self.follower, inbox, member, delay)
+        self.connections = ConnectionManager(
+            self.topology, self.follower, inbox, member, cache.context
+        )
         self._layouts: dict[str, Layout] = {}
         appender = Appender(cache, redis, member, self.follower, self._layouts)
         self.writer: Writer = Writer(

@@ -237,7 +237,7 @@ class _Get(Call):
     leased: tuple[str, bytes] | None
 
     def take(self, key: str, answer: Answer) -> None:
-        served, entry, stale, lease, error, _ = answer
+        served, entry, stale, lease, error, _, _ = answer
         if error is not None:
             self.responder.fail(error.code, error.message)
         elif entry is None or stale or lease or self.grant is not None:

@@ -21,6 +21,8 @@ _TIERS = {Served.L1: pb.TIER_L1, Served.L2: pb.TIER_L2, Served.ORIGIN: pb.TIER_O
 TIER_BYTES = {served: bytes([tier]) for served, tier in _TIERS.items()}
 _L1_FIELD = _fields(tier=pb.TIER_L1)
 _NOT_FOUND_FIELD = _fields(outcome=pb.OUTCOME_NOT_FOUND)
+# Its moment is the earliest of all, so that the Set that follows replaces no value that it missed.
+_UNSURE_FIELDS = _fields(unsure=True, as_of=1)
 _OUTCOME_FIELDS = {
     Served.MISS: _fields(outcome=pb.OUTCOME_MISS),
     Served.LOADING: _fields(outcome=pb.OUTCOME_LOADING),
@@ -59,7 +61,8 @@ def failure_of(error: CacheError) -> pb.Failure:
 def encode_answer(answer: Answer, lease_ttl: float, as_of: int) -> bytes:
     """With no prefix. The answer is not a failure."""
     if answer.entry is None:
-        encoded = _OUTCOME_FIELDS[answer.served] + _fields(as_of=as_of)
+        encoded = _OUTCOME_FIELDS[answer.served]
+        encoded += _UNSURE_FIELDS if answer.unsure else _fields(as_of=as_of)
     else:
         encoded = answer.entry.reply[PREFIX_BYTES:-1] + TIER_BYTES[answer.served]
     if answer.lease:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from pannier_sidecar.cache.absences import Refusal
 from pannier_sidecar.cache.fleet import Ending, Lease
-from pannier_sidecar.cache.model import Entry, Record
+from pannier_sidecar.cache.model import NEVER, Entry, Record
 from pannier_sidecar.cache.read.flights import Flight
 from pannier_sidecar.cache.store import Store
 
@@ -49,6 +49,8 @@ def judge(store: Store, attempt: Attempt, record: Record, now: float) -> Verdict
         attempt.give_up("ended")
     record = store.with_own_tags(key, record)
     entry = store.entry_of(record, attempt.load_id, attempt.position, attempt.began_at, now)
+    if attempt.flight.is_unsure and store.origin is None:
+        entry.recheck_at = NEVER  # It must not hide an original that Redis holds.
     if reason := _why_not_cached(store, key, record, entry, now):
         store.stats.note_not_cached(reason)
         store.absences.note_record(key, reason, record, now)

@@ -47,6 +47,8 @@ class Answer(NamedTuple):
     error: CacheError | None = None
     not_cached: str = ""
     """Why a value that was loaded may not be cached."""
+    unsure: bool = False
+    """A miss for which Redis could not be asked."""
 
 
 def failure(error: CacheError) -> Answer:
@@ -54,6 +56,7 @@ def failure(error: CacheError) -> Answer:
 
 
 MISS, LOADING = Answer(Served.MISS), Answer(Served.LOADING)
+UNSURE_MISS = Answer(Served.MISS, unsure=True)
 NO_ROOM = failure(
     CacheError(Code.RESOURCE_EXHAUSTED, "the reply is full (limits.max_message_bytes)")
 )

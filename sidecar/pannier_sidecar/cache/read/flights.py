@@ -19,7 +19,7 @@ from math import inf
 import structlog
 
 from pannier_sidecar.cache.model import CacheError, Code
-from pannier_sidecar.cache.read.answers import Answer, ReadOptions, failure
+from pannier_sidecar.cache.read.answers import MISS, UNSURE_MISS, Answer, ReadOptions, failure
 from pannier_sidecar.cache.store import Store
 
 log = structlog.get_logger()
@@ -98,6 +98,8 @@ class Flight:
     rejected_load: int = 0
     """The ID of a load whose value counts as a miss, since it is old or due for a refresh."""
     skips_l2: bool = False
+    is_unsure: bool = False
+    """Redis could not be asked, so it may hold a value all the same."""
     has_awaited_write: bool = False
     """It was held up by one of this sidecar's writes, so a later one must not hold it up again."""
     l2_misses: int = 0
@@ -110,6 +112,10 @@ class Flight:
     """An older value, for callers that cannot have the result."""
     offer: bytes = b""
     """A client lease, which the next caller who wants one takes."""
+
+    @property
+    def miss(self) -> Answer:
+        return UNSURE_MISS if self.is_unsure else MISS
 
     def deadline(self) -> float:
         # Answering another key of the same batch may have ended its last caller.

@@ -27,6 +27,7 @@ from pannier_sidecar.cache.read.client_leases import ClientLeases
 from pannier_sidecar.cache.read.flights import Call, Flight, Flights
 from pannier_sidecar.cache.read.lanes import Lane
 from pannier_sidecar.cache.read.loader import Loader
+from pannier_sidecar.cache.read.outcomes import fall_back
 from pannier_sidecar.cache.store import Store
 
 # When another pod's load fails, the fault may be that pod's, so the waiters try one more loader.
@@ -126,7 +127,8 @@ class Lookups:
             l2.read([flight.key for flight in asking], on_read, may_use_replica=is_first_try)
 
     def _after_write(self, flight: Flight, write: asyncio.Future[Any]) -> None:
-        flight.skips_l2 |= write.exception() is not None
+        if write.exception() is not None:
+            flight.skips_l2 = flight.is_unsure = True
         flight.has_awaited_write = True
         self.add(flight)
 
@@ -137,6 +139,7 @@ class Lookups:
         missed, alone, reply_bytes, from_l2 = [], [], 0, Served.L2
         try:
             for flight, entry in zip(batch, results, strict=True):
+                flight.is_unsure = isinstance(entry, Unavailable)
                 if isinstance(entry, Entry):
                     reply_bytes += len(entry.reply)
                     if self._is_hit(flight, entry, now):
@@ -248,8 +251,10 @@ class Lookups:
         """Keeps `min_reload_interval` for loads that have no lease to keep it for them."""
         store, attempts = self._store, []
         for flight in flights:
-            if not self._may_load(flight):
-                self._flights.land(flight, MISS, now)
+            if flight.fallback and (provisional := _provisional(flight, flight.fallback, now)):
+                self._flights.land(flight, provisional, now)
+            elif not self._may_load(flight):
+                self._flights.land(flight, flight.miss, now)
             elif now < (next_load_at := store.next_loads.get(flight.key, NEVER, now)):
                 self._wait(flight, next_load_at - now)
             elif flight in self._flights.airborne:
@@ -289,3 +294,13 @@ class Lookups:
             self.add(flight)
         elif flight in self._leasing:
             self._leasing[flight] = True
+
+
+def _provisional(flight: Flight, fallback: Answer, now: float) -> Answer | None:
+    """The value that was loaded earlier in this outage, if it will do for every caller."""
+    entry = fallback.entry
+    if entry is None or not (entry.is_provisional and flight.is_unsure):
+        return None
+    answer = Answer(Served.L1, replace(entry, recheck_at=entry.fresh_until))
+    will_do = all(fall_back(call, answer, 0, now) == answer for call in flight.calls)
+    return answer if will_do else None

@@ -2,7 +2,7 @@
 
 from pannier_sidecar.cache.freshness import Action, decide
 from pannier_sidecar.cache.model import CacheError, Code
-from pannier_sidecar.cache.read.answers import LOADING, MISS, Answer, Served, failure
+from pannier_sidecar.cache.read.answers import LOADING, Answer, Served, failure
 from pannier_sidecar.cache.read.flights import Call, Flight
 
 
@@ -18,13 +18,13 @@ def before_landing(call: Call, flight: Flight, now: float) -> Answer | None:
         grace = call.store.freshness.stale_window if takes_stale else 0
         answer = fall_back(call, flight.fallback, grace, now)
     if lease:
-        return (answer or MISS)._replace(lease=lease)
+        return (answer or flight.miss)._replace(lease=lease)
     if answer is not None or is_loader or not flight.is_loading:
         return answer
     # A call with a lease waits for no load, or two such calls could wait for each other.
     if call.holds_lease or when_loading == "return":
         return LOADING
-    return None if call.may_load else MISS
+    return None if call.may_load else flight.miss
 
 
 def after_landing(call: Call, flight: Flight, result: Answer, now: float) -> Answer | None:
@@ -70,4 +70,4 @@ def _without_value(call: Call, flight: Flight, result: Answer, now: float) -> An
     if flight.rejected_load and not flight.is_current:
         return None  # It passed a value over, and the write that revoked it may have left another.
     is_told = (call.options.when_loading or store.settings.when_loading) == "return"
-    return fall_back(call, fallback, 0, now) or (result if is_told else MISS)
+    return fall_back(call, fallback, 0, now) or (result if is_told else flight.miss)

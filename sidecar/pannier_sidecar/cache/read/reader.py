@@ -8,7 +8,7 @@ from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.fleet import Fleet, Notification
 from pannier_sidecar.cache.freshness import Action, decide
 from pannier_sidecar.cache.model import NEVER, STOPPING, Entry
-from pannier_sidecar.cache.read.answers import MISS, NO_ROOM, Answer, Served, failure
+from pannier_sidecar.cache.read.answers import NO_ROOM, Answer, Served, failure
 from pannier_sidecar.cache.read.client_leases import ClientLeases
 from pannier_sidecar.cache.read.flights import Call, Flight, Flights
 from pannier_sidecar.cache.read.loader import Loader
@@ -142,7 +142,8 @@ class Reader:
                 self.revoke((key,))
             flight = self._start(key, now, call.is_bulk)
             if rejected_load or options.not_before > NEVER:
-                flight.rejected_load, flight.skips_l2 = rejected_load, options.not_before > NEVER
+                flight.rejected_load = rejected_load
+                flight.skips_l2 = flight.is_unsure = options.not_before > NEVER
         if options.required_tag:
             flight.required_tag = options.required_tag
         flight.calls[call] = None
@@ -185,6 +186,8 @@ class Reader:
     def _is_recent_enough(self, flight: Flight, call: Call, now: float) -> bool:
         # With no trust, an older flight may have missed an invalidation for longer than D allows.
         oldest = NEVER if now < self._trust.until else now - self._trust.delay
+        if flight.is_unsure and self._store.origin is None:
+            oldest = max(oldest, self._trust.regained_at)  # Redis may have the value after all.
         return flight.began_at >= max(oldest, call.options.not_before)
 
     def _start(self, key: str, now: float, is_bulk: bool) -> Flight:
@@ -214,7 +217,7 @@ class Reader:
 
     def _answer_early(self, call: Call, flight: Flight, now: float) -> Answer | None:
         answer = before_landing(call, flight, now)
-        if answer is not None and answer is not MISS:
+        if answer is not None and answer is not flight.miss:
             # The caller counts on the load going on without it.
             flight.outlives_callers = True
             flight.offer = b"" if answer.lease else flight.offer

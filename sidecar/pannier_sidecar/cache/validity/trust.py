@@ -4,7 +4,7 @@ from pannier_sidecar.cache.model import NEVER, Entry
 
 
 class Trust:
-    __slots__ = ("delay", "oldest_mark", "position", "remembers_from", "until")
+    __slots__ = ("delay", "oldest_mark", "position", "regained_at", "remembers_from", "until")
 
     def __init__(self, delay: float) -> None:
         self.delay = delay
@@ -16,6 +16,8 @@ class Trust:
         """Redis still has the tag marks from this position on, since some entry may need them."""
         self.until = NEVER
         """Before this time, every invalidation older than `delay` has been applied."""
+        self.regained_at = NEVER
+        """When Redis could last be asked again, after a time in which it could not."""
 
     @property
     def as_of(self) -> int:

@@ -41,7 +41,7 @@ LONGEST_WAIT = 1.0
 MAX_ENDINGS, MAX_ENDING_BYTES = 256, 1 << 20
 # An origin can outrun Redis, and each value is copied several times on its way there.
 MAX_FILLING_BYTES = 4 << 20
-_NO_VALUE = 0, 0, 0, b"", 0
+_NO_VALUE = 0, 0, b"", 0
 
 
 @dataclass(slots=True)
@@ -92,24 +92,26 @@ class RedisL2(L2):
         self._values.read(keys, on_read, may_use_replica=may_use_replica)
 
     def lease(self, requests: Sequence[LeaseRequest], oldest: int, on_leased: OnLeased) -> None:
-        layout = self._layout
-        known = self._follower.epoch, self._trust.position
+        layout, epoch = self._layout, self._follower.epoch
         replies = self._run(
             LEASE,
             [layout.prefix + request.key for request in requests],
-            (layout.schema, *known, self._inbox, oldest, *self._times),
+            (layout.schema, epoch, self._trust.position, self._inbox, oldest, *self._times),
             [
                 (load_id, rejected_load, 1 if is_live else 0)
                 for _, load_id, rejected_load, is_live in requests
             ],
         )
-        replies.add_done_callback(lambda _: on_leased(self._grants(requests, replies.result())))
+        replies.add_done_callback(
+            lambda _: on_leased(self._grants(requests, epoch, replies.result()))
+        )
 
     async def preempt(self, key: str, load_id: int, version: int) -> Lease | None:
         layout = self._layout
         if pending := self.pending_writes((key,)):
             await asyncio.shield(pending[key])
-        known = layout.schema, self._follower.epoch, self._trust.position
+        epoch = self._follower.epoch
+        known = layout.schema, epoch, self._trust.position
         is_granted = await self._connections.session().run_on_key(
             PREEMPT,
             layout.prefix + key,
@@ -119,7 +121,7 @@ class RedisL2(L2):
             load_id,
             version,
         )
-        return Lease(self, key, load_id, self._clock()) if is_granted else None
+        return Lease(self, key, load_id, epoch, self._clock()) if is_granted else None
 
     def renew(self, lease: Lease) -> Lost:
         return self._end(lease.key, (lease.load_id, "renew", *_NO_VALUE), 0)
@@ -129,20 +131,19 @@ class RedisL2(L2):
 
     def fill(self, lease: Lease, record: Record, entry: Entry, keep_until: float) -> Lost:
         key, load_id, position = lease.key, lease.load_id, entry.position
-        epoch = self._follower.epoch
-        data = self._layout.encode(epoch, key, record, load_id, position, entry.load_seconds)
+        data = self._layout.encode(lease.epoch, key, record, load_id, position, entry.load_seconds)
         fresh_ms = int((entry.fresh_until - lease.granted_at) * 1000)
         keep_ms = int((keep_until - lease.granted_at) * 1000)
-        arguments = load_id, "fill", position, fresh_ms, keep_ms, data, record.version
+        arguments = load_id, "fill", fresh_ms, keep_ms, data, record.version
         return self._end(key, arguments, len(data))
 
     def _grants(
-        self, requests: Sequence[LeaseRequest], replies: list[Any]
+        self, requests: Sequence[LeaseRequest], epoch: str, replies: list[Any]
     ) -> list[Lease | Denial | Unavailable]:
         now, results = self._clock(), list[Lease | Denial | Unavailable]()
         for (key, load_id, _, _), reply in zip(requests, replies, strict=True):
             if reply == GRANTED:
-                results.append(Lease(self, key, load_id, now))
+                results.append(Lease(self, key, load_id, epoch, now))
             elif isinstance(reply, Unavailable):
                 if load_id and not isinstance(reply, Refused):
                     # The reply that was lost may have been a grant.
@@ -153,7 +154,9 @@ class RedisL2(L2):
                 seconds, versions = milliseconds / 1000, (int(min_version), int(last_version))
                 if state == GRANTED:
                     deleted_at = max(held_until - self._layout.hold_off_ms, 0) * 1000
-                    lease = Lease(self, key, int(holder), now - seconds, *versions, deleted_at)
+                    lease = Lease(
+                        self, key, int(holder), epoch, now - seconds, *versions, deleted_at
+                    )
                     results.append(lease)
                 else:
                     wait = min(seconds, LONGEST_WAIT)

@@ -12,6 +12,7 @@ from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.redis.connection import Connection, Reply, Row
 from pannier_sidecar.fleet.redis.manager import ConnectionManager
 from pannier_sidecar.fleet.redis.replicas import Replica
+from pannier_sidecar.tasks import TaskGroup
 
 Rows = asyncio.Future[list[Row | Unavailable]]
 Results = list[Entry | Unavailable | None]
@@ -33,15 +34,23 @@ class Values:
         self._connections = connections
         self._follower = follower
         self._replica = replica
+        self._tasks = TaskGroup()
 
-    def read(self, keys: Sequence[str], on_read: OnRead, *, may_use_replica: bool) -> None:
+    def read(
+        self, keys: Sequence[str], on_read: OnRead, *, may_use_replica: bool, may_wait: bool = True
+    ) -> None:
+        """Reads the keys' values. A sidecar that is behind the log first tries to catch up."""
         now, layout = self._context.clock(), self._layout
         try:
             session = self._connections.session()
             if now >= self._context.trust.until:
                 raise Unavailable("this sidecar is behind the invalidation log")
         except Unavailable as failure:
-            asyncio.get_running_loop().call_soon(on_read, [failure] * len(keys))
+            if may_wait and self._connections.may_catch_up():
+                again = partial(self.read, keys, on_read, may_use_replica=False, may_wait=False)
+                self._tasks.start(self._connections.catch_up()).add_done_callback(lambda _: again())
+            else:
+                asyncio.get_running_loop().call_soon(on_read, [failure] * len(keys))
             return
         names, epoch = [layout.prefix + key for key in keys], self._follower.epoch
         if may_use_replica and (replica := self._replica.connection) and not session.is_cluster:
@@ -88,7 +97,7 @@ class Values:
 
     def _decode(self, keys: Sequence[str], rows: Rows, epoch: str, sent_at: float) -> Results:
         prefix, encode = self._layout.checksum_prefix(epoch), self._context.encode
-        recheck_by, decode = sent_at + self._l1_ttl, CODEC.decode
+        recheck_by, decode, followed = sent_at + self._l1_ttl, CODEC.decode, epoch.encode()
         results: Results = []
         for key, row in zip(keys, rows.result(), strict=True):
             if not isinstance(row, tuple):
@@ -100,9 +109,9 @@ class Values:
                 results.append(None)
                 continue
             try:
-                _, _, _, loaded_ms, fresh_ms, keep_ms = meta.split()
+                its_epoch, _, _, loaded_ms, fresh_ms, keep_ms = meta.split()
                 # A value from the future was timed by another server, so its age is unknown.
-                is_usable = int(loaded_ms) - 1 <= now_ms < int(keep_ms)
+                is_usable = its_epoch == followed and int(loaded_ms) - 1 <= now_ms < int(keep_ms)
                 fresh_until = sent_at + (int(fresh_ms) - now_ms - 1) / 1000
             except (ValueError, OverflowError):
                 is_usable = False

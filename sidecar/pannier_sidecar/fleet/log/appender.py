@@ -24,7 +24,7 @@ from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.config.redis import RedisSettings
 from pannier_sidecar.fleet.l2.records import Layout
 from pannier_sidecar.fleet.log.batch import Part, Submission
-from pannier_sidecar.fleet.log.entries import LogEntry, encode, new_nonce, prefix_of
+from pannier_sidecar.fleet.log.entries import LogEntry, encode, new_nonce
 from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.log.write_scripts import Arguments, WriteScripts, note_replies
 from pannier_sidecar.fleet.redis import scripts
@@ -43,7 +43,6 @@ class Appended(NamedTuple):
     invalidation: Invalidation
     epoch: str
     entry: LogEntry
-    has_begun: bool
 
 
 Failures = dict[tuple[str, str], Unavailable]
@@ -62,7 +61,6 @@ class Appender:
         self._cache = cache
         self._settings = settings
         self._member = member
-        self._own_prefix = prefix_of(member)
         self._follower = follower
         self._layouts = layouts
         self._write_scripts = WriteScripts(cache, follower, layouts)
@@ -131,7 +129,9 @@ class Appender:
                 _note_refusal(part.writes, part.has_begun, refusal)
                 if part.has_begun:
                     # A full Redis takes no values, but the old ones must still go.
-                    appended += await self._append(session, [Part(part.invalidation)])
+                    appended += await self._append(
+                        session, [Part(part.invalidation, nonce=part.nonce)]
+                    )
                 continue
             change = part.invalidation
             if part.writes:
@@ -140,7 +140,7 @@ class Appender:
                     change, data = part.without_unchanged(), more[1]
             if position:
                 entry = LogEntry(position, part.nonce, previous.decode("latin-1"), data)
-                appended.append(Appended(change, epoch.decode(), entry, part.has_begun))
+                appended.append(Appended(change, epoch.decode(), entry))
         return appended
 
     def _send(self, session: Session, part: Part, has_synced: bool) -> tuple[bytes, Reply]:
@@ -164,7 +164,8 @@ class Appender:
         all_keys = (*keys, *[prefix + key for key in change.keys])
         if part.writes:
             (script, _), common, each = self._write_scripts.call_for(part)
-            header += self._follower.applied.position, self._own_prefix, prefix, int(has_synced)
+            recent = self._follower.recent
+            header += recent.cursor.position, " ".join(recent.unread), prefix, int(has_synced)
         else:
             script, (common, each) = DELETE_AND_APPEND, self._delete_arguments(change)
         return data, session.writer.run(script, all_keys, *header, *common, *chain(*each))

@@ -43,9 +43,11 @@ class Backlog:
         return any(group.needs != "deletes" for group in self._groups)
 
     def holds(self, namespace: str, key: str) -> bool:
+        """Whether Redis may still have a value of the key that is to go."""
         return any(
             group.namespace == namespace and (names.all or key in names.keys)
             for group, names in self._groups.items()
+            if group.needs != "entry"
         )
 
     def add(self, new: Invalidation, needs: Needs) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import structlog
 
 from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Token
+from pannier_sidecar.cache.fleet import Invalidation, Token
 from pannier_sidecar.config.redis import RedisSettings
 from pannier_sidecar.fleet.log.entries import (
     ENTRIES_PER_READ,
@@ -58,6 +58,8 @@ class Follower:
         """Up to here, each entry's deletes ran on the Cluster primaries that this sidecar reads."""
         self.lag = 0.0
         """Seconds by which the last heartbeat found this sidecar behind the log."""
+        self.begun: set[str] = set()
+        """The nonces of the entries on their way to Redis that already hold on this sidecar."""
         self._cache = cache
         self._settings = settings
         self._member = member
@@ -88,17 +90,19 @@ class Follower:
     def applied(self) -> Token:
         return Token(self.epoch, *self.recent.cursor)
 
-    def note_own(self, session: Session, entry: LogEntry) -> None:
-        """The writer has logged the entry. It must also apply it, because the follower does not.
+    def apply_own(self, session: Session, entry: LogEntry, invalidation: Invalidation) -> None:
+        """Applies an entry that this sidecar has just logged, unless the tail has brought it.
 
         An entry that continues the chain counts as read, so that neither the tail nor the next
         write's script has to read it back.
         """
+        if entry.nonce in self.recent:
+            return
+        self._apply_invalidation(entry, invalidation)
+        self.recent.note_own(entry, self._clock())
         is_following = self.is_sound and self.membership.checked_in is session
-        if is_following and session.failure is None and entry.previous == self.recent.cursor.nonce:
+        if is_following and session.failure is None:
             self._apply(session, deque((entry,)))
-        else:
-            self.recent.note_own(entry, self._clock())
 
     def end_epoch(self, epoch: str) -> None:
         """Asks for a new epoch, because this one's values may have missed invalidations."""
@@ -231,20 +235,26 @@ class Follower:
         return True
 
     def _apply_one(self, session: Session, entry: LogEntry) -> bool:
-        if entry.data.startswith(self._own_prefix) and b'"confirm":' not in entry.data:
-            self._trust.position = max(self._trust.position, entry.position)
+        """Applies an entry that was read from the log. Returns False if it cannot be parsed.
+
+        This sidecar's own entries are applied too: one may land after its write was given up.
+        """
+        if entry.nonce in self.recent.unread:
             return True
         if (change := entry.change()) is None:
             return False
         is_own = change.member == self._member
         if invalidation := change.invalidation:
-            self._cache.apply(invalidation, entry.position, has_begun=is_own)
+            self._apply_invalidation(entry, invalidation)
         if change.prewarm and not is_own:
             self._cache.queue_prewarm(change.namespace, change.prewarm)
         if change.confirm:
             message = confirmation(entry.nonce, self._member)
             session.main.call("PUBLISH", session.keys.inbox(change.member), message)
         return True
+
+    def _apply_invalidation(self, entry: LogEntry, invalidation: Invalidation) -> None:
+        self._cache.apply(invalidation, entry.position, has_begun=entry.nonce in self.begun)
 
     def _hindrance(self) -> str | None:
         """What keeps heartbeats from extending the trust, if that is known."""

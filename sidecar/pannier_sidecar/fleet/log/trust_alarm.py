@@ -36,6 +36,8 @@ class TrustAlarm:
         now = self._clock()
         if self._timer is not None and now >= self._trust.until:
             self._ring()  # The heartbeat's reply overtook the overdue timer.
+        if self._trust.until <= now < until:
+            self._trust.regained_at = now
         self._trust.until = max(self._trust.until, until)
         if now < self._trust.until:
             self._disarm()

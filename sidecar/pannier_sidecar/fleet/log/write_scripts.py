@@ -91,9 +91,10 @@ class WriteScripts:
         is_reader, last_entry = write.operation == "reader_set", submission.known
         # An entry that the log does not have yet is later than any moment.
         is_overtaken = last_entry and last_entry.decode() not in self._follower.recent
-        if store is None or is_overtaken or not may_store(store, write, now):
+        is_old = is_overtaken or (lease is not None and lease.epoch != epoch)
+        if store is None or is_old or not may_store(store, write, now):
             condition = "lease" if lease else "skip" if is_reader else "never"
-            return condition, 0, 0, 0, 0, 0, b"", record.version, b""
+            return condition, 0, 0, 0, 0, b"", record.version, b""
         since = position = write.as_of
         if lease or write.as_of:
             condition = "lease" if lease else "reader" if is_reader else "as of"
@@ -110,7 +111,7 @@ class WriteScripts:
         keep = ttl if record.must_revalidate else ttl + store.freshness.stale_window
         data = layout.encode(epoch, key, record, load_id, position, 0)
         times = round(ttl * 1000), round(keep * 1000)
-        return condition, since, position, load_id, *times, data, record.version, last_entry
+        return condition, since, load_id, *times, data, record.version, last_entry
 
     def _for_atomic(
         self,
@@ -125,13 +126,13 @@ class WriteScripts:
         if store is None or now >= trust.until:
             reason = "this sidecar is behind the log" if store else "the namespace has changed"
             write.failure = Unavailable(f"{reason}, so nothing was done")
-            return "skip", 0, 0, 0, b"", 0, 0, b"", 0
+            return "skip", 0, 0, b"", 0, 0, b"", 0
         ttl, load_id, data = store.freshness.ttl(record), self._context.new_load_id(), b""
         store.freshness.note_ttl(ttl)
         if not record.no_store:
             data = layout.encode(epoch, key, record, load_id, trust.position, 0)
         name_crc = crc32((layout.checksum_prefix(epoch) + key).encode())
-        new = trust.position, load_id, max(round(ttl * 1000), 1), data
+        new = load_id, max(round(ttl * 1000), 1), data
         judged = submission.known, store.marks.alive_from(submission.known_tags)
         return write.operation, *new, write.delta, name_crc, *judged
 

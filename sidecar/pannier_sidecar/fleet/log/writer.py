@@ -101,16 +101,25 @@ class Writer:
         await self._appender.announce(session, nonce, **fields)
 
     async def run(self) -> None:
+        rejoining = asyncio.create_task(self._retry_on_rejoining())
         try:
             while await self._has_work.wait():
                 self._has_work.clear()
                 while self._queue:
                     await self._attempt()
         finally:
+            rejoining.cancel()
             if self._retry is not None:
                 self._retry.cancel()
             for submission in (*self._sending, *self._queue):
                 _fail(submission.logged, "the sidecar is stopping")
+
+    async def _retry_on_rejoining(self) -> None:
+        """Sends the backlog as soon as Redis is back, since reads of its keys go around Redis."""
+        session = None
+        while True:
+            session = await self._connections.next_session(after=session)
+            self._enqueue_retries()
 
     def _enqueue(self, submission: Submission) -> asyncio.Future[Token]:
         change = submission.invalidation
@@ -145,6 +154,7 @@ class Writer:
             for submission in batch:
                 self._end(submission, token, failures)
         self._sending = []
+        self._follower.begun.clear()
         batch = [submission for submission in batch if submission.logged.done()]
         for submission in batch:
             change = submission.invalidation
@@ -168,7 +178,9 @@ class Writer:
         if any(self._must_sync(submission, session, now) for submission in dated):
             session, synced_at = await self._connections.sync(), now
         epoch, restarts = follower.epoch, follower.restarts
-        appended, failures = await self._appender.run(session, parts_of(batch), synced_at)
+        parts = parts_of(batch)
+        follower.begun = {part.nonce for part in parts if part.has_begun}
+        appended, failures = await self._appender.run(session, parts, synced_at)
         if follower.restarts != restarts or any(each.epoch != epoch for each in appended):
             # The positions belong to a log that this sidecar does not follow, or no longer does.
             if any(e.write and e.write.is_authoritative and _may_have_run(e.write) for e in batch):
@@ -176,9 +188,9 @@ class Writer:
             await self._connections.sync()
             return await self._write(batch)
         token = follower.applied
-        for invalidation, _, entry, has_begun in appended:
-            follower.note_own(session, entry)
-            self._cache.apply(invalidation, entry.position, has_begun=has_begun)
+        # A script that Redis had forgotten has run after the others.
+        for invalidation, _, entry in sorted(appended, key=lambda each: each.entry.position):
+            follower.apply_own(session, entry, invalidation)
             token = Token(epoch, entry.position, entry.nonce)
         return token, failures
 
@@ -242,8 +254,6 @@ class Writer:
         # Retries alone do not hurry a reconnect, which is spread over the fleet on purpose.
         if self._connections.is_connected:
             self._enqueue_retries()
-        elif self._backlog:
-            self._plan_retry(at_once=False)
 
     def _enqueue_retries(self, concerning: tuple[str, str] | None = None) -> None:
         for invalidation, needs in self._backlog.take(MAX_NAMES_PER_BATCH, concerning):

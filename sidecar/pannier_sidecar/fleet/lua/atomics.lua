@@ -23,7 +23,7 @@ local function find_value(fields, epoch, alive_from, name_crc, known_tags, known
     end
   end
   local value = {
-    record = record, position = position, load_id = load_id,
+    record = record, load_id = load_id,
     fresh_until = tonumber(fresh_until), keep_until = tonumber(keep_until)}
   if #record - tags_end <= MAX_CHECKED_BYTES then
     value.head = string.sub(record, CHECKSUM_BYTES + 1, tags_end)
@@ -51,12 +51,12 @@ local function increment(key, value, delta)
   return STORED, checksum_of(number, value.head_crc) .. value.head .. number, number
 end
 
--- From ARGV[at]: schema, epoch, version_ms, hold_off_ms and the namespace's mark, then nine for
+-- From ARGV[at]: schema, epoch, version_ms, hold_off_ms and the namespace's mark, then eight for
 -- each key. `record` is what an absent key is given; an empty one leaves it absent.
 local function write_values(first_key, at, unheard)
   local schema, epoch, version_ms, hold_off_ms, alive_from = unpack(ARGV, at, at + 4)
 
-  local function write(key, operation, position, load_id, ttl_ms, record, delta, name_crc, ...)
+  local function write(key, operation, load_id, ttl_ms, record, delta, name_crc, ...)
     if operation == 'skip' then
       return UNCHANGED
     elseif must_catch_up(unheard, record) then
@@ -79,25 +79,25 @@ local function write_values(first_key, at, unheard)
       return {UNCHANGED, 1}
     elseif value and operation == 'touch' then
       local stale_ms = value.keep_until - value.fresh_until
-      store(value.position, value.load_id, ttl_ms, ttl_ms + stale_ms, value.record)
+      store(value.load_id, ttl_ms, ttl_ms + stale_ms, value.record)
       return {STORED, 1}
     elseif value then
       local outcome, new_record, number = increment(key, value, delta)
       if new_record then
-        store(value.position, value.load_id, value.fresh_until - now, value.keep_until - now, new_record)
+        store(value.load_id, value.fresh_until - now, value.keep_until - now, new_record)
       end
       return {outcome, 1, number}
     elseif record == '' then
       return UNCHANGED
     end
-    store(position, load_id, ttl_ms, ttl_ms, record)
+    store(load_id, ttl_ms, ttl_ms, record)
     return {STORED, 0, delta}
   end
 
   local replies = {}
   for index = first_key, #KEYS do
-    local own = at + 5 + 9 * (index - first_key)
-    replies[#replies + 1] = write(KEYS[index], unpack(ARGV, own, own + 8))
+    local own = at + 5 + 8 * (index - first_key)
+    replies[#replies + 1] = write(KEYS[index], unpack(ARGV, own, own + 7))
   end
   return replies
 end

@@ -24,7 +24,7 @@ local function tidy(key, ending)
   return left
 end
 
-local function end_lease(key, load_id, action, position, fresh_ms, keep_ms, record, version)
+local function end_lease(key, load_id, action, fresh_ms, keep_ms, record, version)
   local lease = (get_fields(key, lease_field) or {})[1]
   local epoch, holder, _, granted_at, expires_at = parse_lease(lease)
   if holder ~= load_id or now >= tonumber(expires_at) then
@@ -42,8 +42,8 @@ local function end_lease(key, load_id, action, position, fresh_ms, keep_ms, reco
   if action == 'fill' then
     -- Counted from the grant, so that a fill that was slow to arrive does not outlive its TTL.
     local keep_until = digits(granted_at + keep_ms)
-    local meta = {epoch, position, load_id, granted_at, digits(granted_at + fresh_ms), keep_until}
-    redis.call('HSET', key, meta_field, table.concat(meta, ' '), value_field, record)
+    local meta = format_meta(epoch, record, load_id, granted_at, granted_at + fresh_ms, keep_until)
+    redis.call('HSET', key, meta_field, meta, value_field, record)
     if version ~= '0' then
       redis.call('HSET', key, '1cached', version .. ' ' .. keep_until)
     end
@@ -64,6 +64,6 @@ end
 
 local replies = {}
 for index, key in ipairs(KEYS) do
-  replies[index] = end_lease(key, unpack(ARGV, 7 * index - 4, 7 * index + 2))
+  replies[index] = end_lease(key, unpack(ARGV, 6 * index - 3, 6 * index + 2))
 end
 return replies

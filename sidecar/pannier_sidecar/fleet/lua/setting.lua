@@ -36,14 +36,13 @@ local function check(key, fields, unheard, hold_off_ms, condition, since, load_i
   return last_entry or not was_deleted_after(fields, since, hold_off_ms)
 end
 
--- From ARGV[at]: schema, epoch, version_ms and hold_off_ms, then nine for each key.
+-- From ARGV[at]: schema, epoch, version_ms and hold_off_ms, then eight for each key.
 local function write_values(first_key, at, unheard)
   local schema, epoch, version_ms, hold_off_ms = unpack(ARGV, at, at + 3)
   local replies = {}
   for index = first_key, #KEYS do
-    local key, own = KEYS[index], at + 4 + 9 * (index - first_key)
-    local condition, since, position, load_id, fresh_ms, keep_ms, record, version, known =
-      unpack(ARGV, own, own + 8)
+    local key, own = KEYS[index], at + 4 + 8 * (index - first_key)
+    local condition, since, load_id, fresh_ms, keep_ms, record, version, known = unpack(ARGV, own, own + 7)
     local fields = get_lasting_fields(key, '1l' .. schema)
     local may_store, reply =
       check(key, fields, unheard, hold_off_ms, condition, since, load_id, record, known)
@@ -54,7 +53,7 @@ local function write_values(first_key, at, unheard)
     elseif not reply then
       local kept, keep_until = {}, now
       if may_store and tonumber(keep_ms) > 0 then
-        kept, keep_until = value_fields(schema, epoch, position, load_id, fresh_ms, keep_ms, record)
+        kept, keep_until = value_fields(schema, epoch, load_id, fresh_ms, keep_ms, record)
       end
       reply = #kept > 0 and STORED or INVALIDATED
       local change = {version_ms = tonumber(version_ms), version = version, has_value = #kept > 0}

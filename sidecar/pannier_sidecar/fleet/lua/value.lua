@@ -11,9 +11,16 @@
 --   1entry      "nonce expires_at": in a Cluster, the log entry of the key's last change
 --   1next       the earliest time of the next lease
 -- The leading 1 is the format. Times are milliseconds on this server's clock.
+-- A value's epoch is the one in its 1m field. The position there is copied from the record.
 
 local function parse_meta(text)
   return string.match(text or '', '^(%x+) (%d+) (%d+) (%d+) (%d+) (%d+)$')
+end
+
+-- The 1m field of a record, which l2/records.py lays out. Its position begins at byte 23.
+local function format_meta(epoch, record, load_id, loaded_at, fresh_until, keep_until)
+  local position = struct.unpack('<I8', record, 23)
+  return string.format('%s %d %s %d %d %d', epoch, position, load_id, loaded_at, fresh_until, keep_until)
 end
 
 local function parse_lease(text)

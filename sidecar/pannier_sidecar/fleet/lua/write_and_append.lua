@@ -1,9 +1,10 @@
 #!lua
 -- Writes the values of the KEYS after the log's own, and logs those that changed. A full server
--- refuses it. The sidecar has checked each write against the log up to `heard`, and this reads the
--- rest. Returns {epoch, position, previous nonce, each key's reply}, with position 0 if nothing was
+-- refuses it. The sidecar has checked each write against the log up to `heard`, and against its own
+-- later entries whose nonces are in `applied`. This reads the rest.
+-- Returns {epoch, position, previous nonce, each key's reply}, with position 0 if nothing was
 -- logged. If only some keys changed, the entry's data follows.
-local heard, own_prefix, key_prefix, has_synced = unpack(ARGV, 9, 12)
+local heard, applied, key_prefix, has_synced = unpack(ARGV, 9, 12)
 local FIRST_KEY, AT, MOST_UNHEARD = 4, 13, 1000
 
 local unheard = {changed_at = {}, invalidated = {}}
@@ -11,8 +12,7 @@ if position_of(head) > tonumber(heard) then
   local entries = redis.call('XRANGE', log, '(' .. heard .. '-0', '+', 'COUNT', MOST_UNHEARD)
   for _, entry in ipairs(entries) do
     local text, position = entry[2][8] or '', position_of(entry)
-    -- The sidecar has applied its own entries, except for those of this batch.
-    if position > tonumber(known) or string.sub(text, 1, #own_prefix) ~= own_prefix then
+    if not string.find(applied, entry[2][4] or '?', 1, true) then
       local is_json, change = pcall(cjson.decode, text)
       if is_json and type(change) == 'table' and change.namespace == namespace then
         unheard.all, unheard.tags = unheard.all or change.all, unheard.tags or change.tags

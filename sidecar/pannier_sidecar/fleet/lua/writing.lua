@@ -36,9 +36,9 @@ local function raise_version(text, new, lasts_ms)
 end
 
 -- The fields of a value that is stored now, and until when they last.
-local function value_fields(schema, epoch, position, load_id, fresh_ms, keep_ms, record)
+local function value_fields(schema, epoch, load_id, fresh_ms, keep_ms, record)
   local keep_until = now + keep_ms
-  local meta = string.format('%s %s %s %d %d %d', epoch, position, load_id, now, now + fresh_ms, keep_until)
+  local meta = format_meta(epoch, record, load_id, now, now + fresh_ms, keep_until)
   return {'1m' .. schema, meta, '1v' .. schema, record}, keep_until
 end
 

@@ -77,6 +77,8 @@ class Connection(asyncio.Protocol):
         self.on_message: Callable[[bytes, bytes], object] | None = None
         """Takes the channel and the message. Set it before subscribing."""
         self.on_cross_slot: Callable[[], object] = lambda: None
+        self.repeats = 0
+        """How often a script that Redis had forgotten was sent again."""
         self._timeout = timeout
         self._loop = asyncio.get_running_loop()
         self._reader = hiredis.Reader(replyError=partial(_refusal, name), notEnoughData=_INCOMPLETE)
@@ -256,6 +258,7 @@ class Connection(asyncio.Protocol):
                     replies[at] = reply
                 on_replies(replies)
 
+            self.repeats += 1
             # Behind one address, each call may be for another shard that lacks the script.
             self._evaluate(script, [calls[at] for at in unknown], merge, in_full=True)
 

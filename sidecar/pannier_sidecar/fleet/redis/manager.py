@@ -5,7 +5,9 @@ from contextlib import suppress
 
 import structlog
 
+from pannier_sidecar.cache.context import Context
 from pannier_sidecar.cache.fleet import Unavailable
+from pannier_sidecar.cache.model import NEVER
 from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.log.notifications import Inbox
 from pannier_sidecar.fleet.redis.backoff import FIRST_PAUSE
@@ -29,14 +31,18 @@ ROLL_CALL_INTERVAL = 0.1
 
 class ConnectionManager(Reconnector[Session]):
     def __init__(
-        self, topology: Topology, follower: Follower, inbox: Inbox, member: str, delay: float
+        self, topology: Topology, follower: Follower, inbox: Inbox, member: str, context: Context
     ) -> None:
         super().__init__(topology, "Redis is away")
         self.rejoined_at = float("-inf")
         self._follower = follower
         self._inbox = inbox
         self._member = member
-        self._interval = delay / BEATS_PER_DELAY
+        self._trust, self._clock = context.trust, context.clock
+        self._interval = context.trust.delay / BEATS_PER_DELAY
+        self._catch_up_patience = min(topology.settings.timeout, context.trust.delay / 2)
+        self._gave_up_at = NEVER
+        """When reads last waited in vain for this sidecar to catch up."""
         self._watermarks = Watermarks(topology.keys, follower)
         self._next_sync: asyncio.Future[None] | None = None
         """What callers of `sync` wait for, until a heartbeat is sent for them."""
@@ -56,6 +62,18 @@ class ConnectionManager(Reconnector[Session]):
         self._follower.must_beat.set()
         await asyncio.shield(self._next_sync)
         return self.session()
+
+    def may_catch_up(self) -> bool:
+        """Whether a heartbeat may be all that reads lack, as after a pause of this process."""
+        has_tried = self._gave_up_at > self._trust.until - self._trust.delay
+        return self.is_connected and not (self._follower.absent_members or has_tried)
+
+    async def catch_up(self) -> None:
+        """Waits briefly for a heartbeat. If none comes, `may_catch_up` is false until one does."""
+        try:
+            await asyncio.wait_for(self.sync(), self._catch_up_patience)
+        except (TimeoutError, Unavailable):
+            self._gave_up_at = self._clock()
 
     def _new_session(self, address: Address) -> Session:
         if isinstance(self._topology, Cluster):
@@ -107,6 +125,7 @@ class ConnectionManager(Reconnector[Session]):
         session.on_close = follower.must_beat.set
         if session.failure is not None:
             raise session.failure
+        self._trust.regained_at = self._clock()
         self._offer(session)
 
     def _begin_sync(self) -> None:

@@ -45,11 +45,12 @@ class Reconnector(ABC, Generic[AnySession]):
             raise Unavailable(((session and session.failure) or self._failure).message)
         return session
 
-    async def next_session(self) -> AnySession:
-        """Waits for as long as it takes."""
+    async def next_session(self, after: AnySession | None = None) -> AnySession:
+        """Waits for a session other than `after`, for as long as it takes."""
         while True:
             with suppress(Unavailable):
-                return self.session()
+                if (session := self.session()) is not after:
+                    return session
             await self._changed.wait()
 
     async def run(self) -> None:

@@ -99,7 +99,11 @@ class Session:
         """How many replicas have these commands, which were sent on `writer`."""
         if not self.keeps_order:
             await asyncio.wait(writes)
-        return int(await self.writer.call("WAIT", count, int(seconds * 1000) + 1))
+        repeats, wait = self.writer.repeats, ("WAIT", count, int(seconds * 1000) + 1)
+        replicas = await self.writer.call(*wait)
+        if self.writer.repeats != repeats:
+            replicas = await self.writer.call(*wait)  # A script was sent again after the first.
+        return int(replicas)
 
     def shards_in_use(self) -> str:
         """A digest of the Cluster primaries that values are read from and deleted on."""
