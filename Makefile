@@ -5,7 +5,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(CURDIR)/node_modules/.bin:$(CURDIR)/build/tools/bin:$(PATH)
 PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate bench chaos test-versions image-test clean
+.PHONY: demo test lint generate bench chaos matrix test-versions image-test clean
 
 demo: $(VENV)/.run
 	$(VENV)/bin/pannier demo
@@ -38,6 +38,11 @@ bench: $(VENV)/.bench
 chaos: $(VENV)/.dev
 	scripts/install_programs.sh test
 	$(VENV)/bin/python -m tests.chaos
+
+# Takes options, as in: make matrix ARGS="--sites sentinel --faults deliver_late --verbose"
+matrix: $(VENV)/.dev
+	scripts/install_programs.sh test
+	$(VENV)/bin/python -m tests.chaos.matrix $(ARGS)
 
 # Takes one part, as in: make test-versions ARGS=valkey
 test-versions: $(VENV)/.dev node_modules/.installed

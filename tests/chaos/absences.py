@@ -3,7 +3,7 @@
 from time import monotonic
 
 from pannier.v1 import cache_pb2 as pb
-from tests.chaos.history import Change, Value
+from tests.chaos.history import Value
 from tests.chaos.workloads import COLOURS, KEYS, CacheAside, ReadThrough, group_tag
 
 
@@ -36,10 +36,6 @@ class ComingAndGoing(ReadThrough):
         if self.random.random() < 0.5:
             return await self.invalidate_one(pod, "tag", self.random.choice(self.absence_tags(key)))
         return await self.invalidate(pod)
-
-    async def invalidate_one(self, pod, kind, name):
-        change = Change(self.name, [(kind, name)], pod.name, monotonic())
-        await self.send(pod, change, "Invalidate", {f"{kind}s": [name]})
 
 
 class ComingAndGoingAside(ComingAndGoing, CacheAside):

@@ -1,4 +1,4 @@
-"""The workload of the atomic operations. See atomic_judge.py for how they are told apart."""
+"""The workloads of originals. See atomic_judge.py for how their writes are told apart."""
 
 import asyncio
 from contextlib import suppress
@@ -10,89 +10,161 @@ import grpc
 from pannier.v1 import cache_pb2 as pb
 from tests.chaos.history import ALL_KEYS, Call
 from tests.chaos.judge import Terms
-from tests.chaos.workloads import DEADLINE, WILL_BE_RETRIED, ReadThrough
+from tests.chaos.workloads import WILL_BE_RETRIED, ReadThrough
 
 WRITES_PER_KEY = 31
-KINDS = {"Increment": 10, "Add": 4, "Set": 1, "Touch": 1, "Delete": 2, "tag": 2, "all": 0.1}
 NOT_CARRIED_OUT = "was not carried out", "nothing was done"
+DEFAULT = b"0"
+"""What a loader fills in for an absent counter. It has none of the writes' bits."""
 
 
-class Atomics(ReadThrough):
-    """Every pod makes a call on the same key at once. A key is left when its bits are used up."""
+def unused_bits():
+    return [4**number for number in range(WRITES_PER_KEY)]
 
-    name = "atomics"
-    weight = 1
+
+class Originals(ReadThrough):
+    """A namespace with no origin, whose calls are recorded for the atomic judge."""
+
     terms = Terms(may_miss=True)
-
-    async def start(self):
-        self._keys = map("n{}".format, count())
-        self._next_key()
 
     def settings(self):
         return {"ttl": 3600}
 
-    def hot_key(self):
-        return self._key
-
-    async def read(self, pod):
-        """A read counts as having begun D earlier, since it may be that far behind."""
-        call = Call("Get", self._key, pod.name, monotonic() - self.trial.delay)
-        with suppress(grpc.RpcError):
-            reply = await pod.sidecar.get(call.key, namespace=self.name, timeout=DEADLINE)
-            if reply.outcome == pb.OUTCOME_FOUND:
-                call.value, call.ended = int(reply.value), monotonic()
-                self.history.unjudged_calls.append(call)
-
-    async def change(self, pod):
-        [kind] = self.random.choices(list(KINDS), KINDS.values())
-        pods = [pod] if kind in ("tag", "all") else self.trial.pods
-        await asyncio.gather(*(self._call(each, kind) for each in pods if each.is_up.is_set()))
-
-    def _next_key(self):
-        self._key, self._bits = next(self._keys), [4**n for n in range(WRITES_PER_KEY)]
-
-    async def _call(self, pod, kind):
-        if pod.is_release and kind not in ("tag", "all"):
-            return
-        call = Call(kind, ALL_KEYS if kind == "all" else self._key, pod.name, monotonic())
+    def new_call(self, pod, kind, key, bits, *, is_tagged=False):
+        """A write takes its bit from `bits`."""
+        call = Call(kind, ALL_KEYS if kind == "all" else key, pod.name, monotonic())
+        call.space = self.name
         if kind in ("Increment", "Add", "Set"):
-            call.bit, call.is_tagged = self._bits.pop(), self.random.random() < 0.6
-            call.is_tagged &= kind != "Increment"
-            if not self._bits:
-                self._next_key()
-        method, fields = self._request(call)
+            call.bit, call.is_tagged = bits.pop(), is_tagged and kind != "Increment"
+        return call
+
+    async def perform(self, pod, call, **more):
+        """Makes the call and records it. Returns the reply, unless it failed."""
+        method, fields = _request(call)
         self.history.calls[call.key].append(call)
         self.history.counts["changes"] += 1
         unrecorded = pod.unrecorded
         try:
-            reply = await pod.sidecar.call(method, DEADLINE, namespace=self.name, **fields)
+            reply = await pod.sidecar.call(
+                method, self.deadline, namespace=self.name, **fields, **more
+            )
         except grpc.RpcError as error:
             details = error.details() or ""
             if any(words in details for words in NOT_CARRIED_OUT):
                 self.history.calls[call.key].remove(call)
-            elif kind == "all" and WILL_BE_RETRIED in details:
+            elif method == "Invalidate" and WILL_BE_RETRIED in details:
                 unrecorded.append(call)
-            return
+            return None
         call.ended = call.recorded = monotonic()
+        if method == "Invalidate":
+            call.confirmed = frozenset(self.trial.pods_of(reply.confirmed))
         _note(call, reply)
         self.history.unjudged_calls.append(call)
         self.history.counts[f"recorded in {self.name}"] += 1
+        return reply
 
-    def _request(self, call):
-        key = call.key
-        record = {"value": b"%d" % call.bit, "tags": [key] * call.is_tagged}
-        return {
-            "Increment": (
-                "Increment",
-                {"key": key, "delta": call.bit, "create": self.random.random() < 0.7},
-            ),
-            "Add": ("Add", {"key": key, "record": record}),
-            "Set": ("Set", {"key": key, "record": record, "authoritative": True}),
-            "Touch": ("Touch", {"key": key}),
-            "Delete": ("Delete", {"key": key}),
-            "tag": ("Invalidate", {"tags": [key]}),
-            "all": ("Invalidate", {"all": True}),
-        }[call.kind]
+    async def read_keys(self, pod, keys, after=None, *, must_be_sure=False, **fields):
+        """Records each answer. With `must_be_sure`, Redis is healthy, so `unsure` is no excuse."""
+        began, replies = monotonic(), []
+        fields |= {"namespace": self.name, "timeout": self.deadline}
+        with suppress(grpc.RpcError):
+            if len(keys) == 1:
+                replies = [await pod.sidecar.get(keys[0], **fields)]
+            else:
+                replies = await pod.sidecar.get_many(keys, **fields)
+        for key, reply in zip(keys, replies, strict=False):
+            call = Call("Get", key, pod.name, began, monotonic(), space=self.name, after=after)
+            if reply.outcome == pb.OUTCOME_FOUND:
+                call.is_default = reply.value == DEFAULT
+                call.value, call.existed = int(reply.value) or None, not call.is_default
+            elif reply.outcome == pb.OUTCOME_MISS and (must_be_sure or not reply.unsure):
+                call.existed = False
+            else:
+                continue
+            self.history.add_get(call)
+            self.history.counts["originals read"] += 1
+        return replies
+
+
+class Atomics(Originals):
+    """Every pod makes a call on the same key at once. A key is left when its bits are used up."""
+
+    name = "atomics"
+    weight = 1
+    keys_in_use = 1
+    kinds = (
+        ("Increment", 10),
+        ("Add", 4),
+        ("Set", 1),
+        ("Touch", 1),
+        ("Delete", 2),
+        ("tag", 2),
+        ("all", 0.1),
+    )
+
+    async def start(self):
+        self._keys = (f"{self.name}-{number}" for number in count())
+        self._bits = {next(self._keys): unused_bits() for _ in range(self.keys_in_use)}
+
+    def hot_key(self):
+        return self.random.choice(list(self._bits))
+
+    async def read(self, pod):
+        if not pod.is_release:  # 0.1.0 cannot read these values.
+            await self.read_keys(pod, [self.hot_key()])
+
+    async def change(self, pod):
+        [kind] = self.random.choices(*zip(*self.kinds, strict=True))
+        await asyncio.gather(*(self._call(each, kind) for each in self.callers(pod, kind)))
+
+    def callers(self, pod, kind):
+        return [pod] if kind in ("tag", "all") else self.trial.pods
+
+    async def _call(self, pod, kind):
+        if not pod.is_up.is_set() or (pod.is_release and kind not in ("tag", "all")):
+            return
+        key = self.hot_key()
+        call = self.new_call(pod, kind, key, self._bits[key], is_tagged=self.random.random() < 0.6)
+        if not self._bits[key]:
+            del self._bits[key]
+            self._bits[next(self._keys)] = unused_bits()
+        more = {"create": self.random.random() < 0.7} if kind == "Increment" else {}
+        await self.perform(pod, call, **more)
+
+
+class Sessions(Atomics):
+    """Keys that are seldom removed, and so live through many faults."""
+
+    name = "sessions"
+    weight = 2
+    keys_in_use = 16
+    kinds = (
+        ("Increment", 4),
+        ("Add", 3),
+        ("Set", 4),
+        ("Touch", 6),
+        ("Delete", 0.5),
+        ("key", 0.5),
+        ("tag", 0.5),
+    )
+
+    def callers(self, pod, kind):
+        return [pod]
+
+
+def _request(call):
+    key = call.key
+    record = {"value": b"%d" % call.bit, "tags": [key] * call.is_tagged}
+    return {
+        "Increment": ("Increment", {"key": key, "delta": call.bit}),
+        "Add": ("Add", {"key": key, "record": record}),
+        "Set": ("Set", {"key": key, "record": record, "authoritative": True}),
+        "Touch": ("Touch", {"key": key}),
+        "Delete": ("Delete", {"key": key}),
+        "key": ("Invalidate", {"keys": [key]}),
+        "tag": ("Invalidate", {"tags": [key]}),
+        "all": ("Invalidate", {"all": True}),
+    }[call.kind]
 
 
 def _note(call, reply):

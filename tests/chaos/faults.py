@@ -1,11 +1,23 @@
-"""The trouble. Each fault is a coroutine that does its harm, and ends once that is undone."""
+"""The trouble. Each fault is a coroutine that does its harm, and ends once that is undone.
+
+The matrix shares those that take a `rig`. Such a fault calls `lead_up` once, just before it
+strikes, and `meanwhile` while it lasts. It also declares what Redis may lose by it, since the judge
+excuses nothing else.
+"""
 
 import asyncio
+from contextlib import suppress
 from time import monotonic
 
+from redis import ConnectionError as Disconnected
+
 from tests.chaos.history import Span
-from tests.support.topologies import LOG_KEY
+from tests.support.topologies import LOG_KEY, MARKS_KEY
 from tests.support.waiting import eventually
+
+
+def redis_key(namespace, key):
+    return f"pannier:@{namespace}:{key}"
 
 
 async def a_while(trial):
@@ -39,71 +51,123 @@ async def freeze(trial, pod):
     pod.sidecar.thaw()
 
 
+async def deliver_late(trial, pod):
+    """Its requests time out, and arrive after those of its next connections."""
+    hold = trial.redis.network.hold(pod.name)
+    await asyncio.sleep(2 * trial.delay)
+    await a_while(trial)
+    await hold.deliver()
+
+
 async def kill(trial, pod):
     await pod.restart()
+
+
+async def stop(trial, pod):
+    await pod.restart(gracefully=True)
 
 
 async def step_clock(trial, pod):
     pod.step_clock()
 
 
-def a_primary(trial):
-    """The log's, at least half of the time."""
-    return trial.random.choice([trial.redis.primary(), trial.random.choice(trial.redis.shards)[0]])
+async def evict_the_log(rig):
+    await _evict_for_all(rig, LOG_KEY)
 
 
-async def flush(trial):
-    await a_primary(trial).ask("FLUSHALL")
+async def evict_the_marks(rig):
+    await _evict_for_all(rig, MARKS_KEY)
+
+
+async def evict_keys(rig):
+    await rig.lead_up()
+    chosen = rig.keys_to_evict()
+    rig.begin_wipe(frozenset(key for _, key in chosen))
+    for name in [redis_key(*each) for each in chosen]:
+        await rig.redis.primary(name).ask("DEL", name)
+
+
+async def flush_scripts(rig):
+    await rig.lead_up()
+    await rig.a_primary().ask("SCRIPT", "FLUSH")
+
+
+async def flush(rig):
+    await rig.lead_up()
+    rig.begin_wipe()
+    await rig.a_primary().ask("FLUSHALL")
 
 
 async def freeze_redis(trial):
     """If it lasts, the primary is replaced, and wakes up believing that it has not been."""
-    node = a_primary(trial)
+    shard = trial.redis.shard_of(node := trial.a_primary())
+    if len(shard) > 1:
+        await trial.begin_loss()
     node.freeze()
     await asyncio.sleep(trial.detection * trial.random.uniform(0.3, 3))
     node.thaw()
     thawed_at = monotonic()
-    if len(shard := trial.redis.shard_of(node)) > 1 and await shard[1].is_primary():
+    if len(shard) > 1 and await shard[1].is_primary():
         await _until_demoted(trial, node, thawed_at)
 
 
-async def restart_empty(trial):
-    node = a_primary(trial)
+async def restart_cleanly(rig):
+    """It saves as it stops, and so loses nothing."""
+    node = rig.a_primary()
+    await rig.lead_up()
+    with suppress(Disconnected):
+        await node.ask("SHUTDOWN", "SAVE")
+    await _restart(rig, node)
+
+
+async def restart_empty(rig):
+    node = rig.a_primary()
+    await rig.begin_loss()
+    await rig.lead_up()
+    rig.begin_wipe()
     node.kill()
     (node.folder / "dump.rdb").unlink(missing_ok=True)
-    await node.start()
+    await _restart(rig, node)
 
 
-async def restart_from_snapshot(trial):
-    node = a_primary(trial)
+async def restart_from_snapshot(rig):
+    node = rig.a_primary()
+    await rig.begin_loss()
     await node.ask("SAVE")
-    await a_while(trial)
-    await node.restart()
+    await rig.lead_up()
+    await _restart(rig, node)
 
 
-async def fail_over_to_a_lagging_replica(trial):
-    node = a_primary(trial)
+async def fail_over_to_a_lagging_replica(rig):
+    node = rig.a_primary()
+    await rig.begin_loss()
     with node.lagging():
-        await a_while(trial)
+        await rig.lead_up()
         node.kill()
-    await trial.redis.replaced(node)
+    await rig.meanwhile()
+    await rig.replace_primary(node)
     await node.start()
 
 
-async def fail_over_cleanly(trial):
-    node, began = a_primary(trial), monotonic()
-    await trial.redis.promote_replica(node, gracefully=True)
-    await _until_demoted(trial, node, began)
+async def fail_over_as_planned(rig):
+    """A Cluster pauses its writes for that. Under Sentinel, the old primary loses its last ones."""
+    node = rig.a_primary()
+    await rig.lead_up()
+    if rig.kind == "sentinel":
+        await rig.begin_loss()
+    began = monotonic()
+    await asyncio.gather(rig.redis.promote_replica(node, gracefully=True), rig.meanwhile())
+    await _until_demoted(rig, node, began)
 
 
 async def lag(trial):
-    with a_primary(trial).lagging():
+    with trial.a_primary().lagging():
         await a_while(trial)
 
 
 async def migrate_slots(trial):
     """The log's slot, or those of a few hot keys."""
-    redis, values = trial.redis, trial.hot_redis_keys()
+    redis, values = trial.redis, [redis_key(*each) for each in trial.hot_keys(5)]
     for key in trial.random.choice([[LOG_KEY], values, values]):
         target = trial.random.choice([s[0] for s in redis.shards if s[0] is not redis.primary(key)])
         await redis.begin_migration(key, target)
@@ -111,19 +175,34 @@ async def migrate_slots(trial):
         await redis.end_migration(key, target)
 
 
-async def _until_demoted(trial, node, since):
+async def _evict_for_all(rig, name):
+    await rig.lead_up()
+    rig.begin_wipe()
+    await rig.redis.primary(name).ask("DEL", name)
+
+
+async def _restart(rig, node):
+    node.kill()
+    await rig.meanwhile()
+    await node.start()
+
+
+async def _until_demoted(rig, node, since):
     async def is_demoted():
         return not await node.is_primary()
 
     await eventually(is_demoted, within=30)
-    trial.history.depositions.append(Span(since, monotonic()))
+    rig.history.depositions.append(Span(since, monotonic()))
 
 
-ON_A_POD = [delay, cut, silence, cut_from_one_server, freeze, kill, step_clock]
-_ON_ANY_REDIS = [restart_from_snapshot, flush, restart_empty, freeze_redis]
-_FAILOVERS = [fail_over_to_a_lagging_replica, fail_over_cleanly]
+ON_A_RELEASE = [delay, cut, silence, cut_from_one_server, freeze, kill, stop, step_clock]
+"""0.1.0 never hears of its own write that arrives late."""
+ON_A_POD = [*ON_A_RELEASE, deliver_late]
+EVICTIONS = [evict_the_log, evict_the_marks, evict_keys, flush_scripts, flush]
+FAILOVERS = [fail_over_to_a_lagging_replica, fail_over_as_planned]
+_ON_ANY_REDIS = [restart_from_snapshot, *EVICTIONS, restart_empty, freeze_redis]
 ON_REDIS = {
-    "standalone": _ON_ANY_REDIS,
-    "sentinel": [*_FAILOVERS, *_ON_ANY_REDIS, lag, fail_over_to_a_lagging_replica],
-    "cluster": [*_FAILOVERS, migrate_slots, *_ON_ANY_REDIS, fail_over_to_a_lagging_replica],
+    "standalone": [*_ON_ANY_REDIS, restart_cleanly],
+    "sentinel": [*FAILOVERS, *_ON_ANY_REDIS, lag, fail_over_to_a_lagging_replica],
+    "cluster": [*FAILOVERS, migrate_slots, *_ON_ANY_REDIS, fail_over_to_a_lagging_replica],
 }

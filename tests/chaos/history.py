@@ -86,7 +86,7 @@ class Call:
     """An atomic operation, or what else is done to its key. One that failed never ends."""
 
     kind: str
-    """Its method, or for an Invalidate "tag" or "all"."""
+    """Its method, or for an Invalidate "key", "tag" or "all"."""
     key: str
     pod: str
     began: float
@@ -99,10 +99,21 @@ class Call:
     """The key's value after it, if the reply shows that."""
     existed: bool | None = None
     is_tagged: bool = False
+    space: str = ""
+    after: "Call | None" = None
+    """For a Get: the call whose token it carried."""
+    confirmed: frozenset[str] = frozenset()
+    """For a purge: the pods that confirmed."""
+    is_default: bool = False
+    """For a Get: it found no original, but the default that a loader had filled in."""
+
+    @property
+    def is_removal(self):
+        return self.kind in ("Delete", "key", "tag", "all")
 
     @property
     def is_reset(self):
-        return self.kind in ("Set", "Delete", "tag", "all")
+        return self.kind == "Set" or self.is_removal
 
     def covers(self, write):
         return self.kind != "tag" or write.is_tagged
@@ -117,8 +128,24 @@ class Span:
         return self.began <= ended and began <= self.ended
 
 
+def during(spans, began, ended):
+    return any(span.overlaps(began, ended) for span in spans)
+
+
+@dataclass(slots=True)
+class Wipe(Span):
+    """Redis lost values for good."""
+
+    keys: frozenset[str] | None = None
+    """The keys that were evicted. With None it was flushed, or lost its log or its marks."""
+
+    def covers(self, key):
+        return self.keys is None or key in self.keys
+
+
 @dataclass
 class History:
+    pods: list[str] = field(default_factory=list)
     values: dict[bytes, Value] = field(default_factory=dict)
     changes: dict[tuple[str, tuple[str, str]], list[Change]] = field(
         default_factory=lambda: defaultdict(list)
@@ -137,10 +164,13 @@ class History:
     deaths: dict[str, list[Span]] = field(default_factory=lambda: defaultdict(list))
     outages: dict[str, list[Span]] = field(default_factory=lambda: defaultdict(list))
     """When each pod may have been cut off from Redis."""
+    partitions: dict[str, list[Span]] = field(default_factory=lambda: defaultdict(list))
+    """The outages in which the pod had trouble of its own, and so may have missed a roll call."""
     depositions: list[Span] = field(default_factory=list)
     """When a deposed primary may still have accepted writes."""
     losses: list[Span] = field(default_factory=list)
-    """When Redis may have lost what it held."""
+    """Redis may have lost what was written in these, and gone back to what it held before."""
+    wipes: list[Wipe] = field(default_factory=list)
     counts: Counter = field(default_factory=Counter)
 
     def new_value(self, value):
@@ -156,6 +186,10 @@ class History:
 
     def add_absence(self, absence):
         self.absences[absence.space, absence.key].append(absence)
+
+    def add_get(self, call):
+        self.calls[call.key].append(call)
+        self.unjudged_calls.append(call)
 
     def add_read(self, read):
         self.unjudged.append(read)

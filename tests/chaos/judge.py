@@ -18,6 +18,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tests.chaos.atomic_judge import violations_of
+from tests.chaos.history import during
 
 
 class Terms(NamedTuple):
@@ -36,6 +37,7 @@ class Terms(NamedTuple):
 class Violation(NamedTuple):
     promise: str
     description: str
+    key: str = ""
 
     def __str__(self):
         return f"{self.promise}: {self.description}"
@@ -54,13 +56,15 @@ class Judge:
             # One for each promise is enough, however many of the call's keys broke it.
             broken = {p: (why, each) for each in read.results for p, why in self._check(read, each)}
             violations += [
-                Violation(promise, f"{why}\n  {result}\n  {read._replace(results=...)}")
+                Violation(promise, f"{why}\n  {result}\n  {read._replace(results=...)}", result.key)
                 for promise, (why, result) in broken.items()
             ]
         calls, self._history.unjudged_calls = self._history.unjudged_calls, []
         for call in calls:
-            reasons = violations_of(call, self._history)
-            violations += [Violation("P8", f"{why}\n  {call}") for why in reasons]
+            violations += [
+                Violation(promise, f"{why}\n  {call}", call.key)
+                for promise, why in violations_of(call, self._history, self._delay)
+            ]
         return violations
 
     def _check(self, read, result):
@@ -79,8 +83,8 @@ class Judge:
         if result.outcome == "RESOURCE_EXHAUSTED":
             return False  # No trial comes near the origin's limits.
         history, times = self._history, (read.began, read.ended)
-        is_cut_off = terms.needs_redis and _during(history.outages[read.pod], *times)
-        return _during(history.deaths[read.pod], *times) or (
+        is_cut_off = terms.needs_redis and during(history.outages[read.pod], *times)
+        return during(history.deaths[read.pod], *times) or (
             result.outcome == "UNAVAILABLE" and (result.key in terms.failing_keys or is_cut_off)
         )
 
@@ -132,7 +136,7 @@ class Judge:
     def _higher_versions(self, value, read):
         changes = self._history.versioned.get((value.space, value.key), [])
         for change in changes[bisect_right(changes, value.version, key=attrgetter("version")) :]:
-            if not _during(self._history.losses, change.began, min(value.as_of, read.ended)):
+            if not during(self._history.losses, change.began, min(value.as_of, read.ended)):
                 yield change
 
     def _broken_by(self, read, result, change):
@@ -142,7 +146,7 @@ class Judge:
             return None
         if read.client is not None and read.client == change.kept_by:
             return "P1"
-        has_died = _during(history.deaths[read.pod], change.began, read.ended)
+        has_died = during(history.deaths[read.pod], change.began, read.ended)
         if read.pod == change.pod:
             if change.recorded == change.returned:
                 return "P1"
@@ -155,7 +159,7 @@ class Judge:
             return "P4"
         if purge and (
             read.pod in purge.members
-            or not _during(history.outages[read.pod], change.began, change.returned)
+            or not during(history.outages[read.pod], change.began, change.returned)
         ):
             return "P4"
         due = change.recorded + self._delay
@@ -163,7 +167,3 @@ class Judge:
             if span.overlaps(change.began, due):
                 due = max(due, span.ended + self._delay)
         return "P3" if read.began > due else None
-
-
-def _during(spans, began, ended):
-    return any(span.overlaps(began, ended) for span in spans)

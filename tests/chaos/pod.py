@@ -58,8 +58,8 @@ class Pod:
         await self.start()
         death.ended = monotonic()
 
-    async def restart(self):
-        async with self.down():
+    async def restart(self, *, gracefully=False):
+        async with self.down(gracefully=gracefully):
             pass
 
     async def replace(self, version):

@@ -1,8 +1,8 @@
-"""Promises that hold only while no fault is on. They are tried between the rounds."""
+"""Checks that random traffic seldom makes. They run between the rounds, or across one."""
 
 import asyncio
 from collections import Counter
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from math import inf
 from time import monotonic
 
@@ -12,6 +12,8 @@ import pannier
 from tests.chaos.history import EVERYTHING, Change, Read, Result
 from tests.chaos.judge import Terms, Violation
 from tests.chaos.workloads import DEADLINE, ReadThrough, group_tag
+from tests.support.origin import Gate
+from tests.support.waiting import eventually
 
 
 class Probe(ReadThrough):
@@ -113,6 +115,57 @@ class Overwritten(Probe):
             for read in reads:
                 self.history.add_read(read)
             self.history.counts["keys read while overwritten"] += len(reads)
+
+
+class HeldLoads(Probe):
+    """P2: loads that begin before a round's faults, are overtaken in it, and end after it."""
+
+    name = "held-loads"
+    keys_per_pod = 4
+    longest_hold = DEADLINE / 2
+
+    def __init__(self, trial):
+        super().__init__(trial)
+        self.keys = []
+        self._gates = {}
+
+    def settings(self):
+        origin = self.trial.source.settings(max_batch_keys=1)
+        return super().settings() | {"origin": origin}
+
+    async def linger(self, stage, keys):
+        if gate := self._gates.pop(keys[0], None):
+            gate.reached.set()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(gate.opened.wait(), self.longest_hold)
+
+    @asynccontextmanager
+    async def across_the_block(self):
+        # In 0.1.0 a slow load survives the end of an epoch.
+        pods = [pod for pod in self.trial.pods if not pod.is_release] * self.keys_per_pod
+        self.keys = [f"g{len(self.history.values)}-{number}/k" for number in range(len(pods))]
+        gates = {key: Gate() for key in self.keys}
+        self._gates |= gates
+        async with asyncio.TaskGroup() as group:
+            for pod, key in zip(pods, self.keys, strict=True):
+                group.create_task(self.read_keys(pod, [key]))
+            await eventually(lambda: all(gate.reached.is_set() for gate in gates.values()))
+            for key in self.keys:
+                group.create_task(self._overtake(key))
+            yield
+            for gate in gates.values():
+                gate.open()
+        await asyncio.sleep(self.trial.delay)
+        for pod in self.trial.pods if self.keys else ():
+            await self.read_keys(pod, self.keys)
+        self.history.counts["loads held across a round"] += len(self.keys)
+
+    async def _overtake(self, key):
+        await asyncio.sleep(self.random.uniform(0, 3 * self.trial.delay))
+        pod = self.random.choice(self.trial.pods)
+        await pod.is_up.wait()
+        kind, name = self.random.choice([("key", key), ("tag", group_tag(key))])
+        await self.invalidate_one(pod, kind, name)
 
 
 class KeptInvalidation(Probe):

@@ -43,14 +43,17 @@ class Source(origin_pb2_grpc.OriginServiceServicer):
                 reply.not_found.append(key)
             else:
                 reply.records[key].CopyFrom(record)
-        await dawdle(self._random)
+        await workload.linger("load", request.keys)
         for record in reply.records.values():
             self._history.values[record.value].loaded_until = monotonic()
         return reply
 
     async def Store(self, request, context):
-        await dawdle(self._random)
+        workload, reply = self.workloads[request.namespace], origin_pb2.StoreResponse()
+        await workload.linger("write", request.records)
         for key, record in request.records.items():
-            self.workloads[request.namespace].store(key, record)
-        await dawdle(self._random)
-        return origin_pb2.StoreResponse(versions=dict.fromkeys(request.records, 0))
+            reply.versions[key] = 0
+            if tags := workload.store(key, record):
+                reply.tags[key].names.extend(tags)
+        await workload.linger("answer", request.records)
+        return reply

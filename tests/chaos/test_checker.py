@@ -27,6 +27,8 @@ async def test_no_promise_is_broken(kind):
     counts = trial.history.counts
     assert counts["keys read from a near cache"]
     assert counts["loads that found nothing"]
+    assert counts["loads held across a round"]
+    assert counts["originals read"]
     assert counts["Sets applied as of a miss"]
     assert all(counts[f"recorded in {workload.name}"] for workload in trial.workloads)
 

@@ -7,23 +7,15 @@ import asyncio
 import itertools
 import json
 import sys
-import tempfile
 from collections import Counter
-from contextlib import asynccontextmanager
 from pathlib import Path
 from random import Random
-from time import monotonic
 
 from benchmarks.support.versions import WORKING_TREE
 from tests.chaos import absences, atomics, faults, probes, workloads, writes
-from tests.chaos.history import History, Read, Result, Span
-from tests.chaos.judge import Judge, Violation
-from tests.chaos.pod import Pod
-from tests.chaos.source import Source
-from tests.support.sidecar import settings_of
-from tests.support.topologies import KINDS
+from tests.chaos.history import Read, Result
+from tests.chaos.rig import Rig
 from tests.support.waiting import eventually
-from tests.support.world import World
 
 WORKLOADS = [
     workloads.ReadThrough,
@@ -36,87 +28,57 @@ WORKLOADS = [
     writes.Versioned,
     writes.GetQuerySet,
     atomics.Atomics,
+    atomics.Sessions,
     writes.WriteAround,
     writes.WriteThrough,
     writes.WriteBehind,
     writes.Commits,
 ]
-CLOCK_SKEWS = {"a": 60, "b": -60, "c": 3600, "d": 0}
 READERS_PER_POD, READ_PAUSE = 3, 0.01
 WRITERS_PER_POD, WRITE_PAUSE = 2, 0.04
 NEAR_READER = str(Path(__file__).with_name("near_reader.py"))
 
 
-class Trial:
+class Trial(Rig):
     delay = 0.5
-    """D."""
     detection = 0.8
-    """How long a primary is silent before it is replaced."""
 
-    def __init__(self, world, kind, seed, versions):
-        self.world, self.kind = world, kind
-        self.has_releases = any(version != WORKING_TREE for version in versions)
-        self._versions = versions
-        self.random = Random(f"{seed} {kind}")
-        self.history = History()
+    def __init__(self, world, kind, seed):
+        super().__init__(world, kind, seed)
         self.faults = Counter()
-        self.violations = []
         self._plan = Random(f"{seed} {kind} faults")
         self._traffic = []
 
-    @classmethod
-    @asynccontextmanager
-    async def running(
-        cls, kind, seed, *, kinds=WORKLOADS, without="", near=True, versions=(WORKING_TREE,) * 3
-    ):
-        """`without` names a safeguard that the launcher takes out of every sidecar.
-
-        Each of `versions` is one pod's at the start, and for good that of the client beside it.
-        """
-        with tempfile.TemporaryDirectory(prefix="chaos-") as folder:
-            async with World(Path(folder)) as world:
-                trial = cls(world, kind, seed, versions)
-                await trial._start(kinds, without)
-                world.push_async_callback(trial._stop_traffic)
-                trial._start_traffic(near)
-                yield trial
-            for pod in trial.pods:
-                trial.violations += [Violation("crash", text) for text in pod.complaints]
-
-    async def play_round(self, on_redis, on_pods=faults.ON_A_POD):
+    async def play_round(self, on_redis, on_pods=None):
         """One fault in Redis, or none, while pods get faults of their own."""
-        outage = Span(monotonic())
+        on_pods = on_pods or (faults.ON_A_RELEASE if self.has_releases else faults.ON_A_POD)
         pods = self._plan.sample(self.pods, self._plan.randint(1, 2))
-        for pod in self.pods if on_redis else pods:
-            self.history.outages[pod.name].append(outage)
+        self.begin_outage(pods, is_their_own=True)
         if on_redis:
-            self.history.losses.append(outage)
-        async with asyncio.TaskGroup() as group:
-            if on_redis:
-                group.create_task(self._inflict([on_redis]))
-            for pod in pods:
-                group.create_task(self._inflict(self._plan.choices(on_pods, k=2), pod))
-        await self.redis.settled()
-        await self._recovered()
-        outage.ended = monotonic()
+            self.begin_outage(self.pods)
+        async with self._held.across_the_block():
+            async with asyncio.TaskGroup() as group:
+                if on_redis:
+                    group.create_task(self._inflict([on_redis]))
+                for pod in pods:
+                    group.create_task(self._inflict(self._plan.choices(on_pods, k=2), pod))
+            await self.redis.settled()
+            await self._recovered()
         self._judge()
 
     async def restart_under_a_client(self, *, then_reads):
         pod = self._plan.choice(self.pods)
-        self.history.outages[pod.name].append(outage := Span(monotonic()))
+        self.begin_outage([pod], is_their_own=True)
         await self._kept.run(pod, then_reads=then_reads)
-        outage.ended = monotonic()
+        self._end_trouble()
         self.faults["kill_under_a_client"] += 1
         self._judge()
 
     async def replace(self, pods, version):
         """One step of a rolling deploy."""
-        outage = Span(monotonic())
-        for pod in pods:
-            self.history.outages[pod.name].append(outage)
+        self.begin_outage(pods, is_their_own=True)
         await asyncio.gather(*(pod.replace(version) for pod in pods))
         await self._recovered()
-        outage.ended = monotonic()
         self._judge()
 
     def redis_faults(self):
@@ -133,35 +95,48 @@ class Trial:
         await self._stop_traffic()
         self._judge()
 
-    def pods_of(self, members):
-        return {pod.name for pod in self.pods if pod.sidecar.member in members}
+    def a_primary(self):
+        """The log's, at least half of the time."""
+        return self.random.choice([self.redis.primary(), self.random.choice(self.redis.shards)[0]])
 
-    def hot_redis_keys(self):
-        chosen = self.random.choices(self.workloads, k=5)
-        return [f"pannier:@{workload.name}:{workload.hot_key()}" for workload in chosen]
+    def hot_keys(self, count):
+        chosen = self.random.choices(self.workloads, k=count)
+        return [(workload.name, workload.hot_key()) for workload in chosen]
 
-    async def _start(self, kinds, without):
-        deployment = KINDS[self.kind](self.world, detection_ms=int(self.detection * 1000))
-        self.redis = await deployment.start()
-        self.source = await Source(self.history, self.random).start(self.world)
-        self.workloads, self._kept = [kind(self) for kind in kinds], probes.KeptInvalidation(self)
+    def keys_to_evict(self):
+        return self.hot_keys(50) + [(self._held.name, key) for key in self._held.keys[::2]]
+
+    async def lead_up(self):
+        await faults.a_while(self)
+
+    async def meanwhile(self):
+        await faults.a_while(self)
+
+    async def replace_primary(self, node):
+        await self.redis.replaced(node)
+
+    async def begin_loss(self):
+        if self.has_releases:  # 0.1.0 takes every value for a copy.
+            self.begin_wipe()
+        await super().begin_loss()
+
+    async def _start(self, kinds=WORKLOADS, without="", near=True, versions=(WORKING_TREE,) * 3):
+        """Each of `versions` is one pod's at the start, and for good that of its client."""
+        self.has_releases = any(version != WORKING_TREE for version in versions)
+        await self._start_servers()
+        self.workloads = [kind(self) for kind in kinds]
+        self._kept, self._held = probes.KeptInvalidation(self), probes.HeldLoads(self)
         self._probes = [probes.Cold(self)]
         if not self.has_releases:  # In 0.1.0 a key is missing for a moment while it is set.
             self._probes.append(probes.Overwritten(self))
-        everything = *self.workloads, *self._probes, self._kept
+        everything = *self.workloads, *self._probes, self._kept, self._held
         self.source.workloads = {each.name: each for each in everything}
         for workload in self.workloads:
             await workload.start()
-        self.pods = []
-        for (name, skew), version in zip(CLOCK_SKEWS.items(), self._versions, strict=False):
-            options = {"skew": skew, "without": without, "version": version}
-            self.pods.append(
-                Pod(name, self._settings(name), self.world.folder, self.history, **options)
-            )
-        for pod in self.pods:
-            self.world.push_async_callback(pod.stop)
-        await asyncio.gather(*(pod.start() for pod in self.pods))
+        await self._start_pods(versions, without)
         await self._recovered()
+        self.world.push_async_callback(self._stop_traffic)
+        self._start_traffic(near)
 
     def _settings(self, user):
         """Pod c leans on Redis, through a replica where there is one. The others lean on L1."""
@@ -172,10 +147,7 @@ class Trial:
             name: workload.settings_for(user) | {"l1_ttl": 0.1 if user == "c" else 60}
             for name, workload in self.source.workloads.items()
         }
-        limits = {"max_purges_per_second": 1000}
-        return settings_of(
-            redis, max_invalidation_delay=self.delay, namespaces=namespaces, limits=limits
-        )
+        return {"redis": redis, "namespaces": namespaces, "shutdown_grace": 3}
 
     async def _inflict(self, chosen, *where):
         for fault in chosen:
@@ -188,13 +160,13 @@ class Trial:
             await pod.sidecar.joined()
         for probe in self._probes:
             await probe.run()
+        self._end_trouble()
 
     def _judge(self):
         for task in self._traffic:
             if task.done() and not task.cancelled():
                 task.result()
-        terms = {name: workload.terms for name, workload in self.source.workloads.items()}
-        self.violations += Judge(self.history, self.delay, terms).judge()
+        super()._judge()
 
     def _start_traffic(self, near):
         for pod in self.pods:

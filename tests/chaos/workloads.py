@@ -33,6 +33,7 @@ class ReadThrough:
     name = "read-through"
     weight = 3
     ttl = 60
+    deadline = DEADLINE
     terms = Terms(failing_keys=frozenset(KEYS[5:6]))
 
     def __init__(self, trial):
@@ -58,6 +59,10 @@ class ReadThrough:
     def load(self, key):
         """Every load returns new bytes, so that a reply shows when it was read from the source."""
         return self.new_record(key, monotonic())
+
+    async def linger(self, stage, keys):
+        """The source's pause after a "load", before a "write", or before that write's "answer"."""
+        await dawdle(self.random)
 
     def new_record(self, key, as_of, version=0):
         colour = self.random.choice(COLOURS)
@@ -85,13 +90,13 @@ class ReadThrough:
     async def read_keys(self, pod, keys, after=None, *, into=None, **fields):
         """Records the read in the history, or else `into` a list."""
         sidecar, began = pod.sidecar, monotonic()
-        fields |= {"namespace": self.name, "timeout": DEADLINE}
+        fields |= {"namespace": self.name, "timeout": self.deadline}
         try:
             if len(keys) == 1:
                 replies = [await sidecar.get(keys[0], **fields)]
             else:
                 replies = await sidecar.get_many(keys, **fields)
-            results = [_result(key, reply) for key, reply in zip(keys, replies, strict=True)]
+            results = [result_of(key, reply) for key, reply in zip(keys, replies, strict=True)]
         except grpc.RpcError as error:
             replies = []
             results = [Result(key, error.code().name, message=error.details()) for key in keys]
@@ -117,12 +122,16 @@ class ReadThrough:
             pod, Change(self.name, subjects, pod.name, monotonic()), "Invalidate", fields
         )
 
+    async def invalidate_one(self, pod, kind, name):
+        change = Change(self.name, [(kind, name)], pod.name, monotonic())
+        await self.send(pod, change, "Invalidate", {f"{kind}s": [name]})
+
     async def send(self, pod, change, method, fields):
         """Records the change, unless the call failed in a way that promises nothing."""
         unrecorded = pod.unrecorded
         self.history.counts["changes"] += 1
         try:
-            reply = await pod.sidecar.call(method, DEADLINE, namespace=self.name, **fields)
+            reply = await pod.sidecar.call(method, self.deadline, namespace=self.name, **fields)
         except grpc.RpcError as error:
             if WILL_BE_RETRIED in (error.details() or ""):
                 change.returned = monotonic()
@@ -141,7 +150,7 @@ class ReadThrough:
         return reply
 
 
-def _result(key, reply):
+def result_of(key, reply):
     is_failed = reply.outcome == pb.OUTCOME_FAILED
     outcome = STATUSES[reply.failure.code] if is_failed else OUTCOMES[reply.outcome]
     return Result(key, outcome, reply.value, reply.stale, reply.failure.message)

@@ -24,6 +24,53 @@ class Rule:
     is_cut: bool = False
 
 
+class Hold:
+    """Keeps back some connections' requests, from the first that has the marker.
+
+    What it keeps outlives the sender's connection, as a packet that is stuck on its way does. So a
+    request can arrive after it has timed out, and after those of the sender's new connections.
+    """
+
+    def __init__(self, ends, marker):
+        self.caught = asyncio.Event()
+        self._watched, self._marker = set(ends), marker
+        self._kept = set()
+        for end in ends:
+            end.holds.append(self)
+
+    @property
+    def requests(self):
+        """All that it keeps now."""
+        return b"".join(end.waiting_bytes for end in self._kept)
+
+    def inspect(self, end, data):
+        if data and end in self._watched and self._marker in data:
+            self._kept.add(end)
+            self.caught.set()
+
+    def keeps(self, end):
+        return end in self._kept
+
+    def step(self):
+        """Delivers what it keeps, and catches those connections' next request with the marker."""
+        self._watched = self._kept
+        self._pass_on()
+
+    async def deliver(self):
+        """Ends the hold. Returns once Redis has run the requests of every closed connection."""
+        closed = [end for end in self._kept if end.lost.is_set()]
+        self._watched = set()
+        self._pass_on()
+        for end in closed:
+            await end.other.lost.wait()
+
+    def _pass_on(self):
+        kept, self._kept = self._kept, set()
+        self.caught.clear()
+        for end in kept:
+            end.pump()
+
+
 class Network:
     """Each fault lasts for a `with` block, between one user and one proxy's port or all of them."""
 
@@ -49,6 +96,11 @@ class Network:
 
     def cut(self, user, port=None):
         return self._apply(Rule(user, port, is_cut=True))
+
+    def hold(self, user, marker=b"", port=None):
+        """Holds requests on the user's open connections until `deliver`. Later ones are free."""
+        ends = [end for end in self.ends if end.user == user and port in (None, end.port)]
+        return Hold(ends, marker)
 
     def reset(self, port):
         """Ends a proxy's connections, and loses whatever they still held."""
@@ -83,7 +135,13 @@ class End(asyncio.Protocol):
     def __init__(self, client):
         self.client = client
         self.transport = self.other = None
+        self.holds = []
+        self.lost = asyncio.Event()
         self._waiting = deque()
+
+    @property
+    def waiting_bytes(self):
+        return b"".join(data for _, data in self._waiting)
 
     def connection_made(self, transport):
         self.transport = transport
@@ -93,11 +151,14 @@ class End(asyncio.Protocol):
         loop = asyncio.get_running_loop()
         due = loop.time() + delay
         self._waiting.append((due, data))
+        for hold in self.holds:
+            hold.inspect(self, data)
         if delay:
             loop.call_later(delay, self.pump, due)
         self.pump()
 
     def connection_lost(self, error):
+        self.lost.set()
         self.data_received(b"")
 
     def pump(self, due_by=0):
@@ -106,15 +167,20 @@ class End(asyncio.Protocol):
             self.client.abort()
         if target is None or any(rule.is_silent for rule in rules):
             return
+        if any(hold.keeps(self) for hold in self.holds):
+            return
         due_by = max(due_by, asyncio.get_running_loop().time())
         while self._waiting and (self._waiting[0][0] <= due_by or not any(r.delay for r in rules)):
             if not (data := self._waiting.popleft()[1]):
-                self.client.network.ends.discard(self.client)
-                target.close()
+                self._pass_end(target)
             elif not target.is_closing():
                 # uvloop shuts a lost socket a moment before it says so.
                 with suppress(RuntimeError):
                     target.write(data)
+
+    def _pass_end(self, target):
+        self.client.network.ends.discard(self.client)
+        target.close()
 
 
 class ClientEnd(End):
@@ -150,6 +216,12 @@ class ClientEnd(End):
         for end in (self, self.other):
             if end.transport is not None:
                 end.transport.abort()
+
+    def _pass_end(self, target):
+        # A full close would answer Redis's replies with a reset, and it would read no further.
+        if not target.is_closing():
+            with suppress(RuntimeError):
+                target.write_eof()
 
     async def _connect(self):
         try:

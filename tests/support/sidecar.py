@@ -85,7 +85,11 @@ class Sidecar:
 
     async def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
-        families = text_string_to_metric_families((await self.ops("/metrics"))[1])
+        lines = (await self.ops("/metrics"))[1].split("\n")
+        # The parser is slow, and a sidecar with many namespaces has thousands of lines.
+        families = text_string_to_metric_families(
+            "\n".join(line for line in lines if line.startswith(name))
+        )
         samples = [sample for family in families for sample in family.samples]
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()

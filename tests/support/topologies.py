@@ -20,7 +20,7 @@ SERVER_RULE, SENTINEL_RULE = re.findall(r"^ACL SETUSER pannier (.*)$", MANUAL, r
 PASSWORD = "PASSWORD"
 USERS = ("a", "b", "c", "d")
 REPLICATION = "replication"
-LOG_KEY = "pannier:{pannier}:log"
+LOG_KEY, MARKS_KEY = "pannier:{pannier}:log", "pannier:{pannier}:marks"
 SERVICE = "cache"
 FAILING = re.compile(r",fail\b")
 # So long that only a test's own command starts a failover.
