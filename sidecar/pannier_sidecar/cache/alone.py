@@ -41,6 +41,10 @@ class Alone(Fleet):
             self._apply(write.invalidation(namespace))
         if target is not None and entry is not None:
             target.store.keep(key, entry)
+            if entry.is_original:
+                target.store.owns_originals = True
+                if entry.tags:
+                    target.store.marks.vouch_for_originals = target.store.drop_invalidated
             if record.version and target.store.origin is None:
                 target.store.versions.see_cached(key, record.version, entry.fresh_until)
         return self._logged()

@@ -3,9 +3,10 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from pannier_sidecar.cache.context import Context
-from pannier_sidecar.cache.fleet import Invalidation, Notification
+from pannier_sidecar.cache.fleet import EVERY_NAMESPACE, Invalidation, Notification
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.namespace import Namespace
 from pannier_sidecar.cache.read.prewarm import prewarm
@@ -39,6 +40,9 @@ class Cache:
     def apply(self, invalidation: Invalidation, position: int, *, has_begun: bool) -> None:
         if namespace := self.namespaces.get(invalidation.namespace):
             namespace.apply(invalidation, position, has_begun=has_begun)
+        elif invalidation.namespace == EVERY_NAMESPACE:
+            for name, namespace in self.namespaces.items():
+                namespace.apply(replace(invalidation, namespace=name), position, has_begun=False)
         self._advance(max(self.context.trust.position, position))
 
     def settle(self, invalidation: Invalidation, begun_by: float) -> None:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from pannier_sidecar.cache.absences import Notes
 from pannier_sidecar.cache.fleet import Invalidation
+from pannier_sidecar.cache.history import Budget
 from pannier_sidecar.cache.l1 import L1
 from pannier_sidecar.cache.validity.recent import OlderChanges
 from pannier_sidecar.cache.validity.trust import Trust
@@ -43,9 +44,11 @@ class Context:
     listeners: list[Listener] = field(default_factory=list)
     waiting_calls: SharedLimit = field(init=False)
     waiting_bytes: SharedLimit = field(init=False)
+    history: Budget = field(init=False)
     absence_notes: Notes = field(default_factory=Notes)
 
     def __post_init__(self) -> None:
+        self.history = Budget(self.limits.max_history_bytes)
         self.waiting_calls = SharedLimit(self.limits.max_waiting_calls)
         self.waiting_bytes = SharedLimit(self.limits.max_waiting_bytes)
 

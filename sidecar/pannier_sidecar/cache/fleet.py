@@ -14,6 +14,10 @@ from pannier_sidecar.config.namespace import NamespaceSettings
 RENEWALS_PER_LEASE = 3
 # About a millisecond of work for each sidecar, after which hits get their turn.
 NAMES_PER_TURN = 250
+EVERY_NAMESPACE = "*"
+"""In place of a namespace, for an invalidation of `all` that concerns the whole fleet."""
+COPIES_ONLY = 1
+"""As `spared_from`, a position before every original."""
 
 
 class Unavailable(CacheError):
@@ -31,29 +35,31 @@ class Invalidation:
     all: bool = False
     min_versions: dict[str, int] = field(default_factory=dict)
     source: str = "api"
-    """Who asked for it: api, purge, set, pubsub, postgres or region."""
+    """Who asked for it: api, purge, set, pubsub, postgres, region or roll_call."""
     relayed: bool = False
     """It came from another region, so it goes to no further one."""
     versions: dict[str, int] = field(default_factory=dict)
     """The versions that Sets gave these keys."""
     member: str = field(default="", compare=False)
     """The sidecar that logged it, if it was read from the log."""
+    spared_from: int = 0
+    """If not 0, `keys` and `all` spare the originals that were written from this position on."""
 
     @property
     def holds_off_sets(self) -> bool:
         return self.source != "set"
 
     def in_slices(self) -> Iterator["Invalidation"]:
-        name, source, relayed = self.namespace, self.source, self.relayed
+        name, source, relayed, spared = self.namespace, self.source, self.relayed, self.spared_from
         for start in range(0, len(self.keys), NAMES_PER_TURN):
             keys = self.keys[start : start + NAMES_PER_TURN]
             least = {key: self.min_versions[key] for key in keys if key in self.min_versions}
-            yield Invalidation(name, keys, (), False, least, source, relayed)
+            yield Invalidation(name, keys, (), False, least, source, relayed, spared_from=spared)
         for start in range(0, len(self.tags), NAMES_PER_TURN):
             tags = self.tags[start : start + NAMES_PER_TURN]
             yield Invalidation(name, tags=tags, source=source, relayed=relayed)
         if self.all:
-            yield Invalidation(name, all=True, source=source, relayed=relayed)
+            yield Invalidation(name, all=True, source=source, relayed=relayed, spared_from=spared)
 
 
 class Token(NamedTuple):
@@ -141,6 +147,13 @@ class L2(Protocol):
         """For each key that this sidecar is about to change, the outcome of that."""
 
     def read(self, keys: Sequence[str], on_read: OnRead, *, may_use_replica: bool) -> None: ...
+
+    def read_marks(self, tags: Sequence[str]) -> asyncio.Future[int]:
+        """The position before which these tags have ended an original. It may raise Unavailable.
+
+        That holds only for a value that is read afterwards: Redis removes the originals that a
+        mark has ended, and then forgets the mark.
+        """
 
     def lease(self, requests: Sequence[LeaseRequest], oldest: int, on_leased: OnLeased) -> None:
         """Ignores leases that were granted before position `oldest`."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 NEVER = float("-inf")
 ANY_TAG = ""
 """The tag of a record whose tags are unknown, so that any tag's invalidation ends it."""
+# An original was never loaded, and is told from a copy by a load time of 0. So a copy's is more.
+LEAST_LOAD_SECONDS = 1e-9
 
 
 @dataclass(slots=True)
@@ -28,6 +30,15 @@ class Record:
     """It may not be served stale."""
     is_exact: bool = False
     """Its TTL has no jitter, and it is not refreshed early."""
+    is_original: bool = False
+    """It has no source, as a session has none. It is also exact, and must be revalidated."""
+
+    def load_seconds(self, measured: float) -> float:
+        """The load time that its entry gets, which decides how early that is refreshed."""
+        if self.is_original:
+            return 0
+        seconds = 0 if self.is_exact else measured
+        return seconds or (LEAST_LOAD_SECONDS if self.must_revalidate else 0)
 
 
 @dataclass(slots=True)
@@ -49,6 +60,11 @@ class Entry:
     recheck_at: float
     """When L1 must ask Redis again; never after `fresh_until`."""
     must_revalidate: bool = False
+
+    @property
+    def is_original(self) -> bool:
+        """An authoritative Set, Add or Increment wrote it, so no doubt may remove it from Redis."""
+        return self.must_revalidate and not self.load_seconds
 
     @property
     def is_provisional(self) -> bool:

@@ -69,8 +69,8 @@ class Namespace:
         self._note(invalidation, position, now)
         if not has_begun:
             self._remove(invalidation)
-        if invalidation.all and marks.mark_everything(position):
-            self._remove_everything()
+        if invalidation.all and marks.mark_everything(position, invalidation.spared_from):
+            self._remove_everything(spares=invalidation.spared_from > 0)
         if invalidation.tags and (tags := marks.mark_tags(invalidation.tags, position, now)):
             self._table.revalidate(tags)
 
@@ -121,8 +121,10 @@ class Namespace:
 
     def _remove(self, invalidation: Invalidation) -> None:
         store, keys = self.store, invalidation.keys
+        spares = store.owns_originals and invalidation.spared_from
         for key in keys:
-            self._table.drop(key)
+            if not (spares and (entry := self._table.peek(key)) and entry.is_original):
+                self._table.drop(key)
         if self.reader.flights.current:
             self.reader.revoke(keys)
         if store.known_keys is not None:
@@ -132,8 +134,12 @@ class Namespace:
         for listener in self._context.listeners:
             listener.invalidated(invalidation)
 
-    def _remove_everything(self) -> None:
-        self._table.clear()
+    def _remove_everything(self, *, spares: bool = False) -> None:
+        """Empties L1. Where Redis holds the originals, those that are spared are read again."""
+        if spares and self.store.owns_originals:
+            self.store.drop_invalidated()
+        else:
+            self._table.clear()
         self.reader.revoke(list(self.reader.flights.current))
         if self.store.known_keys is not None:
             self.store.known_keys.discard()

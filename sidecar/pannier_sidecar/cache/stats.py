@@ -13,7 +13,7 @@ log = structlog.get_logger()
 
 Shed = Literal["pending_invalidations", "prewarm_backlog", "watch_backlog", "write_behind_full"]
 _SHED_EVENTS: dict[Shed, str] = {
-    "pending_invalidations": "too many invalidations await Redis; invalidating all",
+    "pending_invalidations": "too many invalidations await Redis; invalidating all copies instead",
     "prewarm_backlog": "too far behind a fleet prewarm; skipping keys",
     "watch_backlog": "a Watch is too far behind; telling it that it has missed changes",
     "write_behind_full": "the write-behind queue is full; refusing Sets",

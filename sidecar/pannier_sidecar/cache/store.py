@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from pannier_sidecar.cache.absences import Absences, Refusal
 from pannier_sidecar.cache.context import Context
-from pannier_sidecar.cache.expiring import ExpiringMap
 from pannier_sidecar.cache.fleet import L2
 from pannier_sidecar.cache.freshness import Freshness
+from pannier_sidecar.cache.history import ExpiringMap
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Entry, Record
 from pannier_sidecar.cache.origin import Origin, Sink
 from pannier_sidecar.cache.stats import Stats
@@ -21,7 +21,6 @@ from pannier_sidecar.cache.waiting import Share
 from pannier_sidecar.config.namespace import NamespaceSettings
 from pannier_sidecar.config.templates import KeyTemplate, fill
 
-MAX_NEXT_LOADS = 50_000
 REFUSALS = {
     "max_flights": "{} keys are already being fetched",
     "max_waiting_calls": "{} calls are already waiting for loads",
@@ -36,19 +35,21 @@ class Store:
         self.name = name
         self.context = context
         self.trust = context.trust
-        self.marks = Marks(context.limits.max_tag_marks)
+        self.marks = Marks(context.limits.max_tag_marks, context.history)
         self.table = context.l1.table(self.marks.kills)
-        self.recent = RecentChanges(name, settings.hold_off, context.older_changes)
+        self.recent = RecentChanges(name, settings.hold_off, context.older_changes, context.history)
         self._remembers_from = self.trust.position if l2 is None else 0
         """`recent` has no changes up to this position, unless the log is there to recall them."""
-        self.versions = Versions(settings.min_version_ttl)
+        self.versions = Versions(settings.min_version_ttl, context.history)
         self.known_keys: KnownKeys | None = None
-        self.next_loads = ExpiringMap[float](settings.min_reload_interval, MAX_NEXT_LOADS)
+        self.next_loads = ExpiringMap[float](settings.min_reload_interval, context.history)
         """When each key may be loaded again with no lease."""
         self.stats = Stats(name)
         self.absences = Absences(name, context.absence_notes)
         self.waiting_calls = Share(context.waiting_calls)
         self.waiting_bytes = Share(context.waiting_bytes)
+        self.owns_originals = False
+        """With no Redis: L1 has been given an original, and is its only home."""
         self.origin: Origin | None = None
         self.sink: Sink | None = None
         self.settings = settings
@@ -92,6 +93,18 @@ class Store:
             keep_until=freshness.keep_in_l1_until(entry),
         )
 
+    def drop_invalidated(self) -> None:
+        """Drops the entries that the marks have ended, and dates the originals that are left.
+
+        With no Redis, an original that is dated now needs none of the marks so far.
+        """
+        for key, outline, _ in filter(None, self.table.scan("")):
+            if self.marks.kills(outline):
+                self.table.drop(key)
+            elif outline.is_original and outline.tags and (entry := self.table.peek(key)):
+                entry.position = max(entry.position, self.marks.latest_tag)
+                self.keep(key, entry)
+
     def entry_of(
         self, record: Record, load_id: int, position: int, began_at: float, now: float
     ) -> Entry:
@@ -105,7 +118,7 @@ class Store:
             load_id,
             position,
             began_at,
-            0 if record.is_exact else now - began_at,
+            record.load_seconds(now - began_at),
             now + ttl,
             now + min(ttl, self.freshness.l1_ttl),
             record.must_revalidate,
@@ -131,7 +144,9 @@ class Store:
 
     def is_below_min_version(self, key: str, entry: Entry, now: float) -> bool:
         """For a value from Redis, which a sidecar that had yet to hear of the minimum may store."""
-        if not self.versions.required or not (least := self.versions.required.get(key, 0, now)):
+        if not self.versions.required.items or not (
+            least := self.versions.required.get(key, 0, now)
+        ):
             return False
         version = self.context.version_of(entry.reply)
         # With no origin, a value with no version may be a Set's, which the hold-off has let by.

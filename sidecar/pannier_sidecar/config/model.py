@@ -51,9 +51,11 @@ class LimitSettings(Section):
     max_purges_per_second: PositiveInt | None = None
     """Across the fleet; further purges wait and merge. By default 2,000 / members, at least 10."""
     max_tag_marks: PositiveInt = 50_000
-    """The most tag invalidations remembered. Tagged entries older than a forgotten one reload."""
+    """The most tag invalidations remembered. Tagged copies older than a forgotten one reload."""
+    max_history_bytes: Size = 32 * MIB
+    """About the most memory for all namespaces' tag marks, hold-offs and versions together."""
     max_pending_invalidations: PositiveInt = 100_000
-    """The most keys and tags awaiting a retry. Past it, their whole namespace is invalidated."""
+    """The most keys and tags awaiting a retry. Past it, their namespace's copies go instead."""
 
     def within(self, namespace: NamespaceSettings) -> Self:
         """The limits as they hold in that namespace."""

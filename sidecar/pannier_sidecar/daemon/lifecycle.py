@@ -31,6 +31,7 @@ from pannier_sidecar.rpc.api import create_api
 from pannier_sidecar.rpc.replies import encode_hit, value_of, version_of
 from pannier_sidecar.rpc.transport import Server
 from pannier_sidecar.tasks import TaskGroup
+from pannier_sidecar.workers.eviction import Sweeper, keep_warm
 from pannier_sidecar.workers.regions import RegionFollower
 from pannier_sidecar.workers.warm_start import report_hot_keys, warm_start
 
@@ -151,6 +152,7 @@ class Daemon:
             others = self.settings.other_regions.items()
             self._regions = [RegionFollower(redis, name, its) for name, its in others]
             tasks.spawn(*redis.tasks(), *(region.run() for region in self._regions))
+            tasks.spawn(keep_warm(redis), Sweeper(redis).run())
         # Reads before the first attempt to join would stampede around Redis.
         await self.namespaces.listen()
         await self.namespaces.start_workers()

@@ -54,7 +54,9 @@ class RedisFleet(Fleet):
 
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
         replica = [self._replica.run()] if self._reads_replicas else []
-        return [self.connections.run(), self.writer.run(), self._origin_writes.run(), *replica]
+        writer = self.writer
+        writing = writer.run(), writer.retry_on_rejoining(), writer.announce_late_writes()
+        return [self.connections.run(), *writing, self._origin_writes.run(), *replica]
 
     def l2(self, namespace: str, settings: NamespaceSettings) -> RedisL2:
         context, keys = self.cache.context, self.topology.keys

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pannier_sidecar.cache.fleet import Unavailable
 from pannier_sidecar.cache.model import Entry
 from pannier_sidecar.cache.store import Store
+from pannier_sidecar.cache.validity.marks import TagCheck
 from pannier_sidecar.config.changes import schema_of
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.entries import new_nonce
@@ -46,6 +47,10 @@ async def inspect_key(fleet: RedisFleet, store: Store, key: str) -> KeyFacts:
     [entry] = await asyncio.shield(read)
     if isinstance(entry, Unavailable):
         raise Unavailable(entry.message)
+    if entry is not None and not store.marks.settles(entry, None):
+        position = store.trust.position
+        alive_from = await store.l2.read_marks(entry.tags)
+        store.marks.settles(entry, TagCheck(entry.tags, alive_from, position))
     session = fleet.connections.session()
     min_version, waiting, value, lease = await session.run_on_key(
         INSPECT, session.keys.values(store.name) + key, schema, fleet.follower.epoch

@@ -27,7 +27,7 @@ from pannier_sidecar.workers.backend import Running
 
 T = TypeVar("T")
 
-SOURCES = ("api", "purge", "set", "pubsub", "postgres", "region")
+SOURCES = ("api", "purge", "set", "pubsub", "postgres", "region", "roll_call")
 # These series exist from the start, so that a rate counts their first read.
 TIERS = (Served.L1.value, Served.L2.value, Served.ORIGIN.value)
 
@@ -106,6 +106,10 @@ OF_CACHE: dict[str, tuple[str, Callable[[Cache], float]]] = {
         "Memory that waiting calls hold",
         lambda c: c.context.waiting_bytes.used,
     ),
+    "cache_history_bytes": (
+        "Memory that tag marks, hold-offs and versions take",
+        lambda c: c.context.history.used_bytes,
+    ),
     "cache_trusted": (
         "1 while the sidecar is known to be current with the fleet's invalidations",
         lambda c: c.context.clock() < c.context.trust.until,
@@ -118,7 +122,7 @@ OF_FLEET: dict[str, tuple[str, Callable[[RedisFleet], float]]] = {
     ),
     "cache_fleet_members": ("Sidecars that share this Redis", lambda f: f.follower.member_count),
     "cache_log_lag_seconds": ("How far behind the last heartbeat was", lambda f: f.follower.lag),
-    "cache_log_break_total": ("Times that L1 was emptied", lambda f: f.follower.restarts),
+    "cache_log_break_total": ("Times that the log broke off", lambda f: f.follower.restarts),
     "cache_trust_lost_total": ("Times that trust ran out", lambda f: f.follower.alarm.losses),
     "cache_redis_bookkeeping_bytes": (
         "Memory that the log and the tag marks take in Redis",

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Literal
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.fleet import Invalidation, Token
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Token
 from pannier_sidecar.cache.freshness import MAX_TTL
 from pannier_sidecar.cache.model import ANY_TAG, CacheError, Code, Record
 from pannier_sidecar.cache.read.answers import ReadOptions
@@ -87,11 +87,20 @@ def near_hits_of(request: pb.GetManyRequest, keys: Sequence[str]) -> dict[str, i
     return dict(zip_longest(keys, request.near_hits[:], fillvalue=0))  # type: ignore[arg-type]
 
 
-def record_of(record: pb.CacheRecord, *, is_exact: bool = False) -> Record:
-    ttl, is_exact = ttl_of(record), is_exact or record.exact_ttl
+def record_of(record: pb.CacheRecord, *, is_original: bool = False) -> Record:
+    ttl, is_exact = ttl_of(record), is_original or record.exact_ttl
     tags, no_store = tuple(record.tags[:]), record.no_store
     return Record(
-        record.value, record.version, tags, ttl, None, no_store, False, is_exact, is_exact
+        record.value,
+        record.version,
+        tags,
+        ttl,
+        None,
+        no_store,
+        False,
+        is_exact,
+        is_exact,
+        is_original,
     )
 
 
@@ -132,4 +141,9 @@ def invalidation_of(request: pb.InvalidateRequest, limits: LimitSettings) -> Inv
     if min_versions and not min_versions.keys() <= set(keys):
         raise invalid("min_versions names a key that is not in keys")
     source = "purge" if request.wait_for_fleet else "api"
-    return Invalidation(request.namespace, keys, tags, request.all, min_versions, source)
+    invalidation = Invalidation(request.namespace, keys, tags, request.all, min_versions, source)
+    if request.copies_only:
+        if tags:
+            raise invalid("copies_only goes with keys and all, but not with tags")
+        invalidation.spared_from = COPIES_ONLY
+    return invalidation

@@ -28,7 +28,7 @@ class Writes:
 
     def set(self, request: pb.SetRequest, now: float, responder: Responder) -> None:
         as_of, is_authoritative = request.as_of, request.authoritative
-        write = Write(request.key, _record_in(request, is_exact=is_authoritative), as_of)
+        write = Write(request.key, _record_in(request, is_original=is_authoritative), as_of)
         if is_authoritative:
             if as_of:
                 raise requests.invalid("an authoritative Set has no as_of")
@@ -38,7 +38,7 @@ class Writes:
         self._write(request.namespace, write, now, responder)
 
     def add(self, request: pb.AddRequest, now: float, responder: Responder) -> None:
-        record = _record_in(request, is_exact=True)
+        record = _record_in(request, is_original=True)
         if record.version or record.no_store:
             raise requests.invalid("an Add's record has no version and no no_store")
         self._write(
@@ -94,14 +94,21 @@ class Writes:
         return await self._fleet.purge(token) if is_purge else Receipt(token)
 
 
-def _record_in(request: pb.SetRequest | pb.AddRequest, *, is_exact: bool) -> Record:
+def _record_in(request: pb.SetRequest | pb.AddRequest, *, is_original: bool) -> Record:
     if not request.HasField("record"):
         raise requests.invalid(f"a {request.DESCRIPTOR.name} needs a record")
-    return requests.record_of(request.record, is_exact=is_exact)
+    return requests.record_of(request.record, is_original=is_original)
 
 
 def _exact(value: bytes, ttl: float | None, *, may_create: bool = False) -> Record:
-    return Record(value, ttl=ttl, no_store=not may_create, must_revalidate=True, is_exact=True)
+    return Record(
+        value,
+        ttl=ttl,
+        no_store=not may_create,
+        must_revalidate=True,
+        is_exact=True,
+        is_original=True,
+    )
 
 
 def _atomic_reply(write: Write, token: str) -> Message:

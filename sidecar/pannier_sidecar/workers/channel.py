@@ -5,7 +5,7 @@ elected sidecar, the relay, logs them. The relay publishes unique beats on a sec
 it has logged every message that came before a beat, it records that beat as the checkpoint.
 
 A successor that was listening at the checkpoint logs the messages that it kept since. Any other
-cannot know what was missed, and invalidates the namespace.
+cannot know what was missed, and invalidates the namespace's copies.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import structlog
 
-from pannier_sidecar.cache.fleet import Invalidation, Unavailable
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Unavailable
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.entries import new_nonce
 from pannier_sidecar.fleet.redis.backoff import Backoff
@@ -187,7 +187,8 @@ class ChannelRelay:
 
     def _invalidate_all(self) -> None:
         log.info("nobody was listening without a break; invalidating", namespace=self._namespace)
-        self._fleet.writer.submit(Invalidation(self._namespace, all=True, source="pubsub"))
+        copies = Invalidation(self._namespace, all=True, source="pubsub", spared_from=COPIES_ONLY)
+        self._fleet.writer.submit(copies)
 
     def _hear(self, channel: bytes, message: bytes) -> None:
         if channel == self._beats_channel.encode():

@@ -2,7 +2,7 @@
 
 One elected sidecar reads that region's log, and keeps its place in this region's Redis. So a
 region that was cut off catches up from the log, whatever became of the pod that wrote it. If the
-place is lost or the log has a gap, every namespace is invalidated.
+place is lost or the log has a gap, every namespace's copies are invalidated.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import structlog
 
-from pannier_sidecar.cache.fleet import Invalidation, Token, Unavailable
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Token, Unavailable
 from pannier_sidecar.config.redis import RedisConnectionSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.entries import ENTRIES_PER_READ, Change, Cursor, Page
@@ -112,14 +112,15 @@ class RegionFollower:
         if page.epoch != place.epoch or not is_whole:
             log.warning("a region's log may have a gap; invalidating all", region=self._region)
             for name in fleet.settings.namespaces:
-                fleet.writer.submit(Invalidation(name, all=True, source="region", relayed=True))
+                copies = Invalidation(name, all=True, source="region", spared_from=COPIES_ONLY)
+                fleet.writer.submit(replace(copies, relayed=True))
             await fleet.writer.drain()
             return Token(page.epoch, *page.head)
         if not changes:
             return place
 
         own = [change for _, change in changes if not change.relayed]
-        token = await self._log([each for change in own if (each := change.invalidation)])
+        token = await self._log([each for change in own if (each := _relayed(change))])
         for change in own:
             if change.prewarm:
                 fleet.cache.queue_prewarm(change.namespace, change.prewarm)
@@ -132,7 +133,7 @@ class RegionFollower:
     async def _log(self, invalidations: list[Invalidation]) -> Token:
         """Keys on a Cluster shard that is away hold up no others: the writer retries them."""
         writer, token = self._fleet.writer, self._fleet.follower.applied
-        for logged in [writer.submit(replace(each, relayed=True)) for each in invalidations]:
+        for logged in [writer.submit(each) for each in invalidations]:
             try:
                 token = await asyncio.shield(logged)
             except Unavailable:
@@ -154,3 +155,11 @@ class RegionFollower:
             for nonce, change in asking:
                 inbox = self._remote.keys.inbox(change.member)
                 remote.call("PUBLISH", inbox, confirmation(nonce, sender))
+
+
+def _relayed(change: Change) -> Invalidation | None:
+    """What another region's entry means here, where that region's positions mean nothing."""
+    if (invalidation := change.invalidation) is None:
+        return None
+    spared_from = COPIES_ONLY if change.spared_from == COPIES_ONLY else 0
+    return replace(invalidation, relayed=True, spared_from=spared_from)

@@ -49,6 +49,8 @@ class Storage:
         self.generations = self._slots.rings("Q")
         self.tallies: dict[int, Tally] = {}
         self.evictions = 0
+        self.room_for_answered = 0
+        """The bytes that the tables may still spend on noting the keys that they have answered."""
         self._expiry = Expiry(self._slots)
         self._numbers = count(1)
         self._flushed: list[int] = []

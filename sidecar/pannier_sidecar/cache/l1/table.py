@@ -18,6 +18,9 @@ _READS_PER_NOTICE = 32
 _FIRST_NOTICE = 2
 """This read already makes a candidate, but it is too early for a hot reply."""
 
+_ANSWERED_KEY_BYTES = 120
+"""What noting an answered key costs, besides its characters."""
+
 _unpack_hit_fields = HIT_FIELDS.unpack_from
 
 
@@ -48,6 +51,10 @@ class L1:
         self._tables += 1
         return Table(self._storage, self._tables, is_invalidated)
 
+    def note_answered_keys(self, max_bytes: int) -> None:
+        """Has the tables note the keys that they answer from now on, in about so much memory."""
+        self._storage.room_for_answered = max_bytes
+
     def resize(self, max_bytes: int, max_entries: int | None) -> None:
         """Shrinking is finished by `sweep`."""
         self._storage.resize(max_bytes, max_entries)
@@ -72,6 +79,9 @@ class Table:
         self._is_invalidated = is_invalidated
         self._tag_stamps = storage.tag_stamps
         self._hot: Replies = {}
+        self._answered: set[str] = set()
+        self._hot_reads: dict[str, int] = {}
+        """Each hot reply's count of reads, as `take_answered` last saw it."""
         self._tally = Tally()
         self._generation = storage.open_generation(self._tally)
 
@@ -113,6 +123,9 @@ class Table:
                     VALIDITY.pack_into(chunk, at, serve_until, self._tag_stamps.tick)
             reply = chunk[at + key_end : at + reply_end]
             reads = policy.reads[slot] = policy.reads[slot] + 1
+            if self._storage.room_for_answered > 0 and key not in self._answered:
+                self._answered.add(key)
+                self._storage.room_for_answered -= len(key) + _ANSWERED_KEY_BYTES
             if reads % _READS_PER_NOTICE == _FIRST_NOTICE:
                 self._notice(slot)
                 if reads > _FIRST_NOTICE:
@@ -188,6 +201,17 @@ class Table:
         found = filterfalse(self._policy.is_negative, dict.fromkeys(chain(hot, noticed)))
         best = heapq.nlargest(count, found, key=self._policy.reads.__getitem__)
         return [record.read_key(*self._arena.locate(slot)).decode() for slot in best]
+
+    def take_answered(self) -> list[str]:
+        """The keys that `hit` has answered since the last call, the hottest first.
+
+        A hot reply's hit notes nothing, so its count of reads is compared instead.
+        """
+        reads, before = self._policy.reads, self._hot_reads
+        self._hot_reads = {key: reads[slot] for key, (_, _, slot) in self._hot.items()}
+        hot = [key for key, count in self._hot_reads.items() if before.get(key) != count]
+        answered, self._answered = self._answered, set()
+        return hot + list(answered.difference(hot))
 
     def scan(self, prefix: str) -> Iterator[tuple[str, Entry, int] | None]:
         """Each key with the prefix, its entry without the reply, and its weight. Leaves no trace.

@@ -21,6 +21,7 @@ import structlog
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.read.answers import MISS, UNSURE_MISS, Answer, ReadOptions, failure
 from pannier_sidecar.cache.store import Store
+from pannier_sidecar.cache.validity.marks import TagCheck
 
 log = structlog.get_logger()
 
@@ -102,6 +103,7 @@ class Flight:
     """Redis could not be asked, so it may hold a value all the same."""
     has_awaited_write: bool = False
     """It was held up by one of this sidecar's writes, so a later one must not hold it up again."""
+    tag_check: TagCheck | None = None
     l2_misses: int = 0
     failures_heard: int = 0
     is_loading: bool = False

@@ -133,7 +133,7 @@ class Loader:
         store, attempt = self._store, load.attempt
         replied: asyncio.Future[Sequence[Lease | Denial | Unavailable]] = self._loop.create_future()
         request = LeaseRequest(old.key, old.load_id, attempt.flight.rejected_load, is_live=True)
-        old.l2.lease([request], store.marks.everything, replied.set_result)
+        old.l2.lease([request], store.marks.copies, replied.set_result)
         [result] = await asyncio.shield(replied)
         if isinstance(result, Lease):
             attempt.lease = result

@@ -29,6 +29,7 @@ from pannier_sidecar.cache.read.lanes import Lane
 from pannier_sidecar.cache.read.loader import Loader
 from pannier_sidecar.cache.read.outcomes import fall_back
 from pannier_sidecar.cache.store import Store
+from pannier_sidecar.cache.validity.marks import TagCheck
 
 # When another pod's load fails, the fault may be that pod's, so the waiters try one more loader.
 # After this many failures, each pod loads for itself.
@@ -115,7 +116,9 @@ class Lookups:
                 pending[flight.key].add_done_callback(partial(self._after_write, flight))
             else:
                 asking.append(flight)
-                is_first_try = is_first_try and not (flight.l2_misses or flight.rejected_load)
+                is_first_try = is_first_try and not (
+                    flight.l2_misses or flight.rejected_load or flight.tag_check
+                )
         if len(asking) < len(batch):
             lane.end(len(batch) - len(asking), 0)
             self._load_alone(alone, now)
@@ -142,6 +145,9 @@ class Lookups:
                 flight.is_unsure = isinstance(entry, Unavailable)
                 if isinstance(entry, Entry):
                     reply_bytes += len(entry.reply)
+                    if entry.tags and not store.marks.settles(entry, flight.tag_check):
+                        self._check_tags(flight, entry.tags)
+                        continue
                     if self._is_hit(flight, entry, now):
                         store.stats.l2_hits += not flight.l2_misses
                         if flight.admit and flight.is_current:
@@ -166,6 +172,20 @@ class Lookups:
         lane.end(len(batch), reply_bytes)
         if lane.queued:
             self._flush()
+
+    def _check_tags(self, flight: Flight, tags: tuple[str, ...]) -> None:
+        """Asks Redis for marks that this sidecar has forgotten, and then reads the key again."""
+        position = self._store.trust.position
+
+        def read_again(marks: asyncio.Future[int]) -> None:
+            if marks.cancelled() or marks.exception() is not None:
+                flight.skips_l2 = flight.is_unsure = True
+            else:
+                flight.tag_check = TagCheck(tags, marks.result(), position)
+            self.add(flight)
+
+        assert self._store.l2 is not None
+        self._store.l2.read_marks(tags).add_done_callback(read_again)
 
     def _is_hit(self, flight: Flight, entry: Entry, now: float) -> bool:
         """A value that is no hit, but has not been invalidated, becomes the flight's fallback."""
@@ -208,7 +228,7 @@ class Lookups:
                 self._flights.land(flight, MISS, now)
         if asking:
             on_leased = partial(self._on_leased, store.l2, asking)
-            store.l2.lease(requests, store.marks.everything, on_leased)
+            store.l2.lease(requests, store.marks.copies, on_leased)
 
     def _on_leased(
         self, l2: L2, batch: list[Flight], results: Sequence[Lease | Denial | Unavailable]

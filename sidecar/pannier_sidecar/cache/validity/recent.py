@@ -9,18 +9,15 @@ that does not say is refused for `set_hold_off` after any Invalidate that covers
 """
 
 import mmap
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pannier_sidecar.cache.expiring import ExpiringMap
 from pannier_sidecar.cache.fleet import Invalidation
+from pannier_sidecar.cache.history import BoundedMap, Budget, ExpiringMap
 from pannier_sidecar.cache.model import NEVER
 
 # For how long a change is remembered by its key's name, at least.
 MIN_MEMORY_SECONDS = 10.0
-# Of keys, and of tags. A hold-off that is forgotten early counts against the whole namespace.
-MAX_NAMES = 100_000
 # About a millisecond of work.
 KEYS_PER_PRUNE = 1_000
 # 4 MiB. Another key's change is taken for a key's own once in 200 times after 20,000 changes.
@@ -62,26 +59,26 @@ _UNCHANGED = KeyChange(0, NEVER, NEVER, 0)
 
 
 class RecentChanges:
-    def __init__(self, namespace: str, hold_off: float, older: OlderChanges) -> None:
+    """A hold-off that is forgotten early counts against the whole namespace."""
+
+    def __init__(self, namespace: str, hold_off: float, older: OlderChanges, budget: Budget):
         self._namespace = namespace
         self._older = older
         self.hold_off = hold_off
-        self._keys: OrderedDict[str, KeyChange] = OrderedDict()
-        self._tags_held_until = ExpiringMap[float](hold_off, MAX_NAMES)
+        self._keys = BoundedMap[KeyChange](budget, self._forget_key)
+        self._tags_held_until = ExpiringMap[float](hold_off, budget, self._forget_tag)
         self._all_held_until = NEVER
 
     def note(self, invalidation: Invalidation, position: int, at: float) -> None:
         keys, holds_off = self._keys, invalidation.holds_off_sets
         until = at + self.hold_off if holds_off else NEVER
         for key in invalidation.keys:
-            last = keys.pop(key, _UNCHANGED)
+            last = keys.items.get(key, _UNCHANGED)
             min_version = invalidation.min_versions.get(key, 0) if holds_off else last.min_version
             held_until = until if until > last.holds_off_until else last.holds_off_until
             latest = position if position > last.position else last.position
-            keys[key] = KeyChange(latest, at, held_until, min_version)
-        while len(keys) > MAX_NAMES:
-            self._forget_oldest()
-        if invalidation.all or len(self._tags_held_until) + len(invalidation.tags) > MAX_NAMES:
+            keys.put(key, KeyChange(latest, at, held_until, min_version))
+        if invalidation.all:
             self._all_held_until = max(self._all_held_until, until)
         elif invalidation.tags:
             self._tags_held_until.ttl = self.hold_off
@@ -90,12 +87,12 @@ class RecentChanges:
 
     def last_change(self, key: str) -> int:
         """No change of the key that this sidecar has heard is later than this position."""
-        if (change := self._keys.get(key)) is not None:
+        if (change := self._keys.items.get(key)) is not None:
             return change.position
         return self._older.last_change(self._namespace, key)
 
     def holds_off(self, key: str, tags: Sequence[str], version: int, now: float) -> bool:
-        change = self._keys.get(key, _UNCHANGED)
+        change = self._keys.items.get(key, _UNCHANGED)
         if now < change.holds_off_until and not 0 < change.min_version <= version:
             return True
         for tag in tags:
@@ -106,19 +103,22 @@ class RecentChanges:
     def held_until(self, key: str, tags: Sequence[str], now: float) -> float:
         """Until when `holds_off` is true for a value with no version."""
         of_tags = (self._tags_held_until.get(tag, NEVER, now) for tag in tags)
-        return max(self._keys.get(key, _UNCHANGED).holds_off_until, self._all_held_until, *of_tags)
+        change = self._keys.items.get(key, _UNCHANGED)
+        return max(change.holds_off_until, self._all_held_until, *of_tags)
 
     def prune(self, now: float) -> bool:
         """Returns whether more is due."""
         self._tags_held_until.prune(now)
         before = now - max(self.hold_off, MIN_MEMORY_SECONDS)
         for _ in range(KEYS_PER_PRUNE):
-            if not self._keys or next(iter(self._keys.values())).at > before:
+            if (oldest := self._keys.oldest()) is None or oldest.at > before:
                 return False
-            self._forget_oldest()
+            self._keys.forget_oldest()
         return True
 
-    def _forget_oldest(self) -> None:
-        key, change = self._keys.popitem(last=False)
+    def _forget_tag(self, _: str, held: tuple[float, float]) -> None:
+        self._all_held_until = max(self._all_held_until, held[0])
+
+    def _forget_key(self, key: str, change: KeyChange) -> None:
         self._older.note(self._namespace, key, change.position)
         self._all_held_until = max(self._all_held_until, change.holds_off_until)

@@ -5,18 +5,16 @@ Redis keeps them too, in each key's hash, but it may evict that.
 
 from collections.abc import Sequence
 
-from pannier_sidecar.cache.expiring import ExpiringMap
-
-MAX_KEYS = 50_000
+from pannier_sidecar.cache.history import Budget, ExpiringMap
 
 
 class Versions:
-    def __init__(self, ttl: float) -> None:
-        self.required = ExpiringMap[int](ttl, MAX_KEYS)
+    def __init__(self, ttl: float, budget: Budget) -> None:
+        self.required = ExpiringMap[int](ttl, budget)
         """From an Invalidate's `min_versions`. A record with no version does not meet one."""
-        self.seen = ExpiringMap[int](ttl, MAX_KEYS)
+        self.seen = ExpiringMap[int](ttl, budget)
         """From Sets and loads. They say nothing of a record with no version, such as a deletion."""
-        self.cached = ExpiringMap[int](0, MAX_KEYS)
+        self.cached = ExpiringMap[int](0, budget)
         """With no Redis and no origin: each value's own, for as long as the value would last."""
 
     def resize(self, ttl: float) -> None:
@@ -35,7 +33,7 @@ class Versions:
 
     def outlive_values(self, keys: Sequence[str], now: float) -> None:
         """The keys' values have gone. Their versions are remembered for the usual time from now."""
-        for key in keys if self.cached else ():
+        for key in keys if self.cached.items else ():
             self.see(key, self.cached.get(key, 0, now), now)
             self.cached.discard(key)
 

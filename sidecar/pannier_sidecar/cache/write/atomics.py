@@ -30,7 +30,7 @@ def carry_out(store: Store, write: Write, position: int, now: float) -> Entry | 
     elif write.operation == "touch":
         ttl = store.freshness.ttl(write.record)
         store.freshness.note_ttl(ttl)
-        new = replace(entry, fresh_until=now + ttl, recheck_at=now + ttl)
+        new = replace(entry, position=position, fresh_until=now + ttl, recheck_at=now + ttl)
     elif write.operation == "increment":
         new = _increment(store, write, entry)
     if new is not None:
@@ -47,5 +47,7 @@ def _increment(store: Store, write: Write, entry: Entry) -> Entry | None:
         write.failure = OVERFLOW
     else:
         write.count = count
-        return replace(entry, reply=context.encode(b"%d" % count, context.version_of(entry.reply)))
+        reply = context.encode(b"%d" % count, context.version_of(entry.reply))
+        # A copy that is counted in becomes an original.
+        return replace(entry, reply=reply, load_seconds=0, must_revalidate=True)
     return None

@@ -97,7 +97,8 @@ class Sets:
             on_end(error)
             return
         note_outcome(self._store, write)
-        if write.outcome == "unchanged":
+        # A Touch that lengthens a TTL ends no copy, but it still answers with a token.
+        if write.outcome == "unchanged" and not (write.existed and write.operation == "touch"):
             on_end(_UNCHANGED)
         else:
             on_end(SetResult(write.outcome == "stored", logged.result()))

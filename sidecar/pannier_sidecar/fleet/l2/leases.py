@@ -24,6 +24,7 @@ from pannier_sidecar.config.namespace import NamespaceSettings
 from pannier_sidecar.fleet.l2.records import Layout
 from pannier_sidecar.fleet.l2.values import Values
 from pannier_sidecar.fleet.log.follower import Follower
+from pannier_sidecar.fleet.log.marks import read_tag_marks
 from pannier_sidecar.fleet.log.writer import Writer
 from pannier_sidecar.fleet.redis.connection import Argument, Refused, Reply
 from pannier_sidecar.fleet.redis.manager import ConnectionManager
@@ -90,6 +91,13 @@ class RedisL2(L2):
 
     def read(self, keys: Sequence[str], on_read: OnRead, *, may_use_replica: bool) -> None:
         self._values.read(keys, on_read, may_use_replica=may_use_replica)
+
+    def read_marks(self, tags: Sequence[str]) -> asyncio.Future[int]:
+        async def read() -> int:
+            session, epoch = self._connections.session(), self._follower.epoch
+            return (await read_tag_marks(session, epoch, self._namespace, [tags]))[0]
+
+        return self._tasks.start(read())
 
     def lease(self, requests: Sequence[LeaseRequest], oldest: int, on_leased: OnLeased) -> None:
         layout, epoch = self._layout, self._follower.epoch

@@ -12,6 +12,7 @@ from pannier_sidecar.fleet.redis.keys import Keys
 
 # Format, state, version, load ID, position, load seconds, number of tags.
 CODEC = Codec(1, "<BBQQQfH", is_checksum_first=True)
+# A record that must be revalidated and took no time to load is an original.
 NOT_FOUND, FOUND, MUST_REVALIDATE = 0, 1, 2
 
 
@@ -22,6 +23,7 @@ class Layout:
         self.prefix = keys.values(namespace)
         self.schema = schema_of(settings)
         self.fields = f"1m{self.schema}", f"1v{self.schema}"
+        self.has_originals = settings.origin is None
         self.lease_ms = int(settings.lease_ttl * 1000) + 1
         self.version_ms = int(settings.min_version_ttl * 1000)
         self.hold_off_ms = int(settings.hold_off * 1000)
@@ -35,6 +37,6 @@ class Layout:
     ) -> bytes:
         state = MUST_REVALIDATE if record.must_revalidate else FOUND
         state = NOT_FOUND if record.value is None else state
-        fields = state, record.version, load_id, position, seconds
+        fields = state, record.version, load_id, position, record.load_seconds(seconds)
         name = (self.checksum_prefix(epoch) + key).encode()
         return CODEC.encode(fields, record.tags, record.value or b"", name)

@@ -108,17 +108,19 @@ class Values:
             if not (meta and data and (decoded := decode(data, (prefix + key).encode()))):
                 results.append(None)
                 continue
+            (_, state, version, load_id, position, load_seconds, _), tags, value = decoded
             try:
                 its_epoch, _, _, loaded_ms, fresh_ms, keep_ms = meta.split()
-                # A value from the future was timed by another server, so its age is unknown.
-                is_usable = its_epoch == followed and int(loaded_ms) - 1 <= now_ms < int(keep_ms)
+                is_usable = its_epoch == followed and now_ms < int(keep_ms)
+                if now_ms < int(loaded_ms) - 1:
+                    # Another server's clock timed it, so its age is unknown. That ends a copy.
+                    is_usable = is_usable and state == MUST_REVALIDATE and not load_seconds
                 fresh_until = sent_at + (int(fresh_ms) - now_ms - 1) / 1000
             except (ValueError, OverflowError):
                 is_usable = False
             if not is_usable:
                 results.append(None)
                 continue
-            (_, state, version, load_id, position, load_seconds, _), tags, value = decoded
             entry = Entry(
                 encode(value if state else None, version),
                 state > 0,

@@ -19,7 +19,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Invalidation, Unavailable
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Unavailable
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.config.redis import RedisSettings
 from pannier_sidecar.fleet.l2.records import Layout
@@ -68,7 +68,7 @@ class Appender:
 
     async def announce(self, session: Session, nonce: str, **fields: object) -> None:
         data = encode(self._member, **fields)
-        await session.writer.run(APPEND, session.keys.log_keys, *self._header(nonce, data, "", 0))
+        await session.writer.run(APPEND, session.keys.log_keys, *self._header(nonce, data, "", ""))
 
     async def run(
         self, session: Session, parts: list[Part], synced_at: float | None
@@ -126,12 +126,8 @@ class Appender:
                     continue
                 if not part.writes or not (part.has_begun or _is_full(refusal)):
                     raise
-                _note_refusal(part.writes, part.has_begun, refusal)
-                if part.has_begun:
-                    # A full Redis takes no values, but the old ones must still go.
-                    appended += await self._append(
-                        session, [Part(part.invalidation, nonce=part.nonce)]
-                    )
+                if deletes := _after_refusal(part, part.writes, refusal):
+                    appended += await self._append(session, [deletes])
                 continue
             change = part.invalidation
             if part.writes:
@@ -155,15 +151,19 @@ class Appender:
             undeleted=part.undeleted,
             source=change.source,
             relayed=change.relayed,
+            spared_from=change.spared_from,
             keys=change.keys,  # Last, so that a script can replace them.
         )
-        header = self._header(part.nonce, data, change.namespace, int(change.all))
         if session.is_cluster or not change.keys or part.needs == "entry":
-            return data, session.writer.run(APPEND, keys, *header, *change.tags)
+            header = self._header(part.nonce, data, change.namespace, _marking(part))
+            rest = (change.spared_from,) if change.all else change.tags
+            return data, session.writer.run(APPEND, keys, *header, *rest)
+        call = self._write_scripts.call_for(part) if part.writes else None
+        header = self._header(part.nonce, data, change.namespace, _marking(part))
         prefix = session.keys.values(change.namespace)
         all_keys = (*keys, *[prefix + key for key in change.keys])
-        if part.writes:
-            (script, _), common, each = self._write_scripts.call_for(part)
+        if call is not None:
+            (script, _), common, each = call
             recent = self._follower.recent
             header += recent.cursor.position, " ".join(recent.unread), prefix, int(has_synced)
         else:
@@ -178,16 +178,14 @@ class Appender:
             change, results = part.invalidation, await reply
             if part.writes:
                 note_replies(part.writes, results)
-            refused = []
+            refused, refusal = [], None
             for index, (key, result) in enumerate(zip(change.keys, results, strict=True)):
                 if part.writes and type(result) is Refused and (part.has_begun or _is_full(result)):
-                    _note_refusal([part.writes[index]], part.has_begun, result)
-                    refused.append(key)
+                    refused.append(part.writes[index])
+                    refusal = result
                 elif isinstance(result, Unavailable):
                     failures[change.namespace, key] = result
-            if refused and part.has_begun:
-                # A full shard takes no values, but the old ones must still go.
-                deletes = Part(replace(change, keys=refused), nonce=part.nonce)
+            if refusal and (deletes := _after_refusal(part, refused, refusal)):
                 failures |= await self._change_shards(session, [deletes])
         return failures
 
@@ -203,16 +201,19 @@ class Appender:
             script, (common, each) = scripts.DELETE, self._delete_arguments(change)
         return session.run_on_keys(script, names, (*entry, *common), each or [()] * len(names))
 
-    def _header(self, nonce: str, data: bytes, namespace: str, is_all: int) -> tuple[Argument, ...]:
+    def _header(
+        self, nonce: str, data: bytes, namespace: str, marking: str
+    ) -> tuple[Argument, ...]:
         bounds = self._settings.log_max_entries, self._cache.context.limits.max_tag_marks
-        return new_nonce(), nonce, self._follower.newest.position, *bounds, data, namespace, is_all
+        return new_nonce(), nonce, self._follower.newest.position, *bounds, data, namespace, marking
 
     def _delete_arguments(self, change: Invalidation) -> tuple[Arguments, list[Arguments]]:
-        common = 0, 0
+        common = 0, 0, change.spared_from
         if (layout := self._layouts.get(change.namespace)) is not None:
             # The log holds Sets off too, so a bulk delete need not leave a hash for each key.
             leaves_note = change.holds_off_sets and len(change.keys) <= 100
-            common = layout.version_ms, layout.hold_off_ms if leaves_note else 0
+            spared_from = change.spared_from if layout.has_originals else 0
+            common = layout.version_ms, layout.hold_off_ms if leaves_note else 0, spared_from
         if not (change.min_versions or change.versions):
             return common, []
         least, versions = change.min_versions, change.versions
@@ -230,13 +231,25 @@ def _is_full(refusal: Refused) -> bool:
     return ": OOM " in refusal.message
 
 
-def _note_refusal(submissions: list[Submission], will_delete: bool, refusal: Refused) -> None:
-    for submission in submissions:
+def _marking(part: Part) -> str:
+    """What appending.lua is to mark, besides any tags."""
+    return "all" if part.invalidation.all else "hold" if part.has_tagged_originals else ""
+
+
+def _after_refusal(part: Part, refused: list[Submission], refusal: Refused) -> Part | None:
+    """Notes that Redis took none of these values. Returns the deletes that must run instead.
+
+    A Set's old value must go, but a failed write of an original leaves the old one.
+    """
+    change = replace(part.invalidation, keys=[each.invalidation.keys[0] for each in refused])
+    for submission in refused:
         write = submission.write
         assert write is not None
-        write.outcome = "invalidated" if will_delete else "unchanged"
+        write.outcome = "invalidated" if part.has_begun else "unchanged"
         if write.is_authoritative:
             write.failure = _FULL if _is_full(refusal) else refusal
+            change.spared_from = COPIES_ONLY
+    return Part(change, nonce=part.nonce) if part.has_begun else None
 
 
 def _entry_for(part: Part, failures: Failures) -> Part | None:
@@ -250,4 +263,4 @@ def _entry_for(part: Part, failures: Failures) -> Part | None:
     if not (change.keys or change.tags or change.all):
         return None
     undeleted = failed if part.needs == "both" and not part.is_atomic else []
-    return Part(change, undeleted=undeleted, nonce=part.nonce, has_begun=part.has_begun)
+    return replace(part, invalidation=change, writes=[], needs="both", undeleted=undeleted)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from pannier_sidecar.cache.fleet import Invalidation
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation
 from pannier_sidecar.fleet.log.batch import Needs
 
 
@@ -13,6 +13,7 @@ class _Group(NamedTuple):
     namespace: str
     source: str
     relayed: bool
+    spared_from: int
     needs: Needs
 
 
@@ -31,9 +32,10 @@ class Backlog:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._groups: dict[_Group, _Names] = {}
+        self._count = 0
 
     def __len__(self) -> int:
-        return sum(map(len, self._groups.values()))
+        return self._count
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -50,9 +52,17 @@ class Backlog:
             if group.needs != "entry"
         )
 
+    def has_room_for(self, new: Invalidation, needs: Needs) -> bool:
+        """Invalidations of copies get half of it, since `all` can stand in for them at no loss."""
+        names = self._groups.get(_group_of(new, needs)) or _Names()
+        count = sum(key not in names.keys for key in new.keys)
+        count += sum(tag not in names.tags for tag in new.tags)
+        limit = self._limit // 2 if new.spared_from == COPIES_ONLY else self._limit
+        return not count or self._count + count <= limit
+
     def add(self, new: Invalidation, needs: Needs) -> None:
-        group = _Group(new.namespace, new.source, new.relayed, needs)
-        names = self._groups.setdefault(group, _Names())
+        names = self._groups.setdefault(_group_of(new, needs), _Names())
+        self._count -= len(names)
         names.all |= new.all
         names.tags.update(dict.fromkeys(new.tags))
         if names.all:
@@ -61,18 +71,7 @@ class Backlog:
             least, version = names.keys.get(key, (0, 0))
             least = max(least, new.min_versions.get(key, 0))
             names.keys[key] = least, max(version, new.versions.get(key, 0))
-
-    def overflow(self) -> Iterator[Invalidation]:
-        """Trades the largest groups for their whole namespaces, so that no name is ever dropped."""
-        while len(self) > self._limit:
-            group = max(self._groups, key=lambda group: len(self._groups[group]))
-            if len(self._groups[group]) == 1:
-                return
-            del self._groups[group]
-            everything = Invalidation(group.namespace, all=True, source=group.source)
-            everything.relayed = group.relayed
-            self.add(everything, "both")
-            yield everything
+        self._count += len(names)
 
     def take(
         self, most: int, concerning: tuple[str, str] | None = None
@@ -92,8 +91,14 @@ class Backlog:
                 del names.tags[tag]
             part = Invalidation(group.namespace, list(keys), tags, names.all)
             part.source, part.relayed, names.all = group.source, group.relayed, False
+            part.spared_from = group.spared_from
+            self._count -= len(keys) + len(tags) + part.all
             part.min_versions = {key: least for key, (least, _) in keys.items() if least}
             part.versions = {key: version for key, (_, version) in keys.items() if version}
             if not names:
                 del self._groups[group]
             yield part, group.needs
+
+
+def _group_of(change: Invalidation, needs: Needs) -> _Group:
+    return _Group(change.namespace, change.source, change.relayed, change.spared_from, needs)

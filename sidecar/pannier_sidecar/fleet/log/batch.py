@@ -41,6 +41,8 @@ class Submission:
     known: bytes = b""
     """What a script last sent it back with: the key's last entry, or its value's encoded tags."""
     known_tags: Sequence[str] = ()
+    tags_alive_from: int = 0
+    """What Redis's marks say of those tags, if this sidecar has forgotten any."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +59,8 @@ class Part:
     has_begun: bool = True
     """It already holds on this sidecar, as all but conditional writes do."""
     is_atomic: bool = False
+    has_tagged_originals: bool = False
+    """Its writes may leave some in Redis, so marks must outlast the originals that they end."""
     crosses_slots: bool = False
     """Redis has refused to change its values and the log in one script."""
 
@@ -68,16 +72,16 @@ class Part:
 
 def parts_of(batch: Sequence[Submission]) -> list[Part]:
     """Writes come last, so that one which follows an Invalidate is not deleted by it."""
-    groups: dict[tuple[str, str, bool, Needs], list[Invalidation]] = {}
-    writes: dict[tuple[str, str, bool, bool], list[Submission]] = {}
+    groups: dict[tuple[str, str, bool, int, Needs], list[Invalidation]] = {}
+    writes: dict[tuple[str, str, bool, bool, bool], list[Submission]] = {}
     for submission in batch:
         change, write = submission.invalidation, submission.write
         if write is None:
-            group = change.namespace, change.source, change.relayed, submission.needs
-            groups.setdefault(group, []).append(change)
+            group = change.namespace, change.source, change.relayed, change.spared_from
+            groups.setdefault((*group, submission.needs), []).append(change)
         else:
-            kind = change.namespace, change.source, write.is_conditional, write.is_atomic
-            writes.setdefault(kind, []).append(submission)
+            kind = change.namespace, change.source, write.is_authoritative
+            writes.setdefault((*kind, write.is_conditional, write.is_atomic), []).append(submission)
     parts = [
         Part(merged, [], needs)
         for (*_, needs), changes in groups.items()
@@ -93,8 +97,9 @@ def parts_of(batch: Sequence[Submission]) -> list[Part]:
 
 def _merge(changes: list[Invalidation]) -> Iterator[Invalidation]:
     name, source, relayed = changes[0].namespace, changes[0].source, changes[0].relayed
+    spared = changes[0].spared_from
     if any(change.all for change in changes):
-        yield Invalidation(name, all=True, source=source, relayed=relayed)
+        yield Invalidation(name, all=True, source=source, relayed=relayed, spared_from=spared)
     elif tags := list({tag: None for change in changes for tag in change.tags}):
         for some in slices(tags):
             yield Invalidation(name, tags=some, source=source, relayed=relayed)
@@ -105,7 +110,9 @@ def _merge(changes: list[Invalidation]) -> Iterator[Invalidation]:
         _raise(versions, change.versions)
     for keys in slices(list({key: None for change in changes for key in change.keys})):
         own_least, own_versions = _of(keys, least), _of(keys, versions)
-        yield Invalidation(name, keys, (), False, own_least, source, relayed, own_versions)
+        yield Invalidation(
+            name, keys, (), False, own_least, source, relayed, own_versions, spared_from=spared
+        )
 
 
 def _merge_writes(submissions: list[Submission]) -> Iterator[tuple[Invalidation, list[Submission]]]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
-from pannier_sidecar.cache.fleet import Invalidation
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation
 
 # One entry must not hold up Redis, or the sidecars that apply it, for more than a millisecond.
 MAX_NAMES_PER_ENTRY = 500
@@ -40,6 +40,7 @@ class Change(BaseModel):
     """Those of the keys whose Cluster shard was away, so that their values are still there."""
     source: str = "api"
     relayed: bool = False
+    spared_from: Annotated[int, Field(ge=0)] = 0
     prewarm: tuple[str, ...] = ()
     confirm: Literal["fleet", "regions"] | None = None
     """Who is to tell `member` that they have applied the log up to here."""
@@ -58,7 +59,19 @@ class Change(BaseModel):
             self.relayed,
             versions=self.versions,
             member=self.member,
+            spared_from=self.spared_from,
         )
+
+    def repetition(self, position: int) -> Invalidation | None:
+        """The invalidation of the entry at `position`, to be run again where it may have been lost.
+
+        It spares the originals that were written since. A write is no invalidation of an original,
+        so the loss of one leaves the value before it.
+        """
+        if (invalidation := self.invalidation) is not None and not self.tags:
+            is_write = self.source == "set" and not self.relayed
+            invalidation.spared_from = COPIES_ONLY if is_write else self.spared_from or position
+        return invalidation
 
 
 def encode(member: str, **fields: object) -> bytes:
@@ -122,6 +135,10 @@ class LogEntry:
     def invalidation(self) -> Invalidation | None:
         change = self.change()
         return change.invalidation if change else None
+
+    def repetition(self) -> Invalidation | None:
+        change = self.change()
+        return change.repetition(self.position) if change else None
 
 
 @dataclass(slots=True)

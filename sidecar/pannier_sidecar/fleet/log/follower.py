@@ -45,7 +45,12 @@ class Follower:
         self.recent = RecentEntries()
         self.membership = Membership()
         self.repairer = Repairer(cache, self.recent, member, reissue)
-        self.trimmer = Trimmer(settings, cache.context.trust.delay, lambda: self.member_count)
+        self.trimmer = Trimmer(
+            settings,
+            cache.context.trust.delay,
+            lambda: self.member_count,
+            lambda: self.absent_members > 0,
+        )
         self.alarm = TrustAlarm(
             cache.context.trust, cache.context.clock, self.membership, self._hindrance
         )
@@ -56,6 +61,8 @@ class Follower:
         self.follows_failover = False
         self.agreed_position = float("inf")
         """Up to here, each entry's deletes ran on the Cluster primaries that this sidecar reads."""
+        self.sweep_wanted = asyncio.Event()
+        """Each heartbeat sets it while Redis holds dead values that are to be removed."""
         self.lag = 0.0
         """Seconds by which the last heartbeat found this sidecar behind the log."""
         self.begun: set[str] = set()
@@ -145,14 +152,12 @@ class Follower:
         self.alarm.sent_at = sent_at
         reply = await heartbeat.send(session)
         self.alarm.sent_at = None
-        page, were_absent = reply.page, self.absent_members
+        page = reply.page
         self.member_count, self.absent_members = reply.member_count, reply.absent_members
         self.follows_failover = reply.follows_failover
         if page.epoch == repairer.epoch_to_end:
             return False
         if page.epoch != self.epoch:
-            if were_absent:
-                log.warning("members missed the roll call; emptying the cache", count=were_absent)
             await repairer.enter_epoch(session, page.epoch, reply.epoch_age, sent_at)
             return False
         repairer.epoch_seen_at = sent_at
@@ -165,6 +170,8 @@ class Follower:
         self._caught_up.set()
         self.recent.prune(sent_at)
         self._trust.oldest_mark = reply.oldest_mark
+        if reply.wants_sweep:
+            self.sweep_wanted.set()
         if not reply.shards_agree:
             session.recheck_shards()
         if session.is_cluster:
@@ -188,6 +195,7 @@ class Follower:
             epoch_to_end=self.repairer.epoch_to_end,
             past_epochs=self._untold_epochs() if answer == "present" else [],
             position=self.recent.cursor.position,
+            lost_until=self.repairer.lost_until,
             delay=self._trust.delay,
             log_retention=self._settings.log_retention,
             longest_life=max(namespace.store.freshness.longest_life for namespace in namespaces),
@@ -228,6 +236,8 @@ class Follower:
                 if entry.previous != recent.cursor.nonce or not self._apply_one(session, entry):
                     return False
                 recent.advance(entry, now)
+                if entry.position <= self.repairer.lost_until:
+                    self.repairer.repeat_reused(entry)
                 self.trimmer.note_growth(len(entry.data))
             entries.popleft()
             if self._clock() > now + TIME_SLICE:
@@ -246,6 +256,8 @@ class Follower:
         is_own = change.member == self._member
         if invalidation := change.invalidation:
             self._apply_invalidation(entry, invalidation)
+        if change.source == "roll_call" and not change.relayed:
+            log.warning("a member missed the roll call, which ends every copy")
         if change.prewarm and not is_own:
             self._cache.queue_prewarm(change.namespace, change.prewarm)
         if change.confirm:

@@ -20,6 +20,8 @@ class HeartbeatReply(NamedTuple):
     """For the last D, every member of a Cluster has used the same primaries."""
     follows_failover: bool
     """The log moved to another server so lately that a deposed one may still take writes."""
+    wants_sweep: bool
+    """Redis holds dead values that are to be removed."""
 
 
 class Heartbeat(NamedTuple):
@@ -32,6 +34,8 @@ class Heartbeat(NamedTuple):
     epoch_to_end: str
     past_epochs: Sequence[tuple[str, int]]
     position: int
+    lost_until: int
+    """The last position that this sidecar knows Redis to have lost; 0 for none."""
     delay: float
     log_retention: float
     longest_life: float
@@ -55,12 +59,20 @@ class Heartbeat(NamedTuple):
             self.epoch,
             session.shards_in_use(),
             int(self.may_have_moved),
+            self.lost_until,
             *(field for past in self.past_epochs for field in past),
         )
         # The Sentinels are asked while the heartbeat is under way, which saves a round trip.
         await session.topology.confirm(session.address)
-        page, age_us, members, absent, oldest_mark, agree, failover = await reply
+        page, age_us, members, absent, oldest_mark, agree, failover, sweep = await reply
         age = age_us / MICROSECONDS
         return HeartbeatReply(
-            Page.parse(page), age, members, absent, oldest_mark, bool(agree), bool(failover)
+            Page.parse(page),
+            age,
+            members,
+            absent,
+            oldest_mark,
+            bool(agree),
+            bool(failover),
+            bool(sweep),
         )

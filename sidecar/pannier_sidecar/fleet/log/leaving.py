@@ -1,6 +1,6 @@
 """Leaves the fleet so that no later roll call waits for this sidecar.
 
-A roll call that misses a member empties the whole cache. So leaving counts only once the replicas
+A roll call that misses a member ends every copy. So leaving counts only once the replicas
 have it, and a sidecar that stops during a failover waits for the new primary and answers there.
 """
 

@@ -2,7 +2,7 @@
 
 A sidecar cannot see the loss of an entry that it never received. So when the fleet finds itself on
 another server process, the roll is called: nobody gains trust until every member has checked the
-log there and restored what it lacks. If a member stays away, the epoch ends.
+log there and restored what it lacks. If a member stays away, every copy ends.
 """
 
 from typing import Literal, NamedTuple
@@ -11,7 +11,9 @@ from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.session import Session
 
 # Beyond D, for a reconnect's longest pause and for a failover to be known to every Sentinel.
-ROLL_CALL_GRACE = 3.0
+# It is just over the 3 s of release 0.2, which can end copies only by ending the epoch, and so must
+# be first while the fleet has such members.
+ROLL_CALL_GRACE = 3.25
 # A healthy replica acknowledges a write within a round trip.
 REPLICA_PATIENCE = 0.1
 

@@ -1,6 +1,7 @@
 """The log entries that this sidecar remembers, so that it can restore those that Redis loses."""
 
 from collections import OrderedDict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
@@ -61,11 +62,28 @@ class RecentEntries:
         ):
             self._forget_oldest()
 
-    def restart(self, head: Cursor, now: float) -> None:
+    def restart(self, head: Cursor, stretch: Sequence[Remembered], now: float) -> None:
+        """Starts over at `head`. `stretch` is the entries up to it, which may be lost later."""
         self.applied.clear()
         self.unread.clear()
         self._bytes, self.newest = 0, head
-        self.advance(LogEntry(head.position, head.nonce, "", b""), now)
+        if stretch and stretch[-1].entry.cursor == head:
+            for known in stretch:
+                if known.entry.previous != self.cursor.nonce:
+                    self.applied.clear()
+                    self._bytes = 0
+                self.advance(known.entry, known.learned_at)
+        else:
+            self.advance(LogEntry(head.position, head.nonce, "", b""), now)
+
+    def rewind(self, lost_count: int, lost_own: Collection[str]) -> list[LogEntry]:
+        """Forgets the last entries applied, and some unread ones. Returns them, oldest first."""
+        lost = [self.applied.popitem()[1].entry for _ in range(lost_count)][::-1]
+        self._bytes -= sum(len(entry.data) for entry in lost)
+        lost += [self.unread.pop(nonce).entry for nonce in lost_own]
+        self.cursor = next(reversed(self.applied.values())).entry.cursor
+        self.newest = max([self.cursor, *(known.entry.cursor for known in self.unread.values())])
+        return lost
 
     def prune(self, now: float) -> None:
         """Keeps one entry that is too old, so that a loss of all the younger ones has an end."""

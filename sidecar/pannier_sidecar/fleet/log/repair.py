@@ -1,9 +1,12 @@
 """Puts this sidecar's view of the log right when the two have parted, and ends epochs.
 
-Each entry names the nonce of the one before, so a gap and a rewound log look alike: the chain
-breaks. The sidecar then issues again whatever it remembers and Redis has lost, empties L1, and
-starts over from a snapshot. If it cannot tell how much was lost, it ends the epoch, which ends
-every value in Redis.
+Each entry names the nonce of the one before, so a rewound log and a gap both break the chain.
+
+If Redis has lost entries, the sidecar goes back to the last one that they share, issues the lost
+ones again, and follows on from there. Nothing is emptied. If it cannot tell how much was lost, it
+ends the epoch, which ends every value in Redis.
+
+If it is the sidecar that has missed entries, it empties L1 and starts over from a snapshot.
 """
 
 import asyncio
@@ -12,13 +15,20 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 
 import structlog
 
 from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Invalidation, Token, Unavailable
-from pannier_sidecar.cache.validity.marks import MarksSnapshot
+from pannier_sidecar.cache.fleet import (
+    COPIES_ONLY,
+    EVERY_NAMESPACE,
+    Invalidation,
+    Token,
+    Unavailable,
+)
 from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.fleet.log.entries import Cursor, LogEntry
 from pannier_sidecar.fleet.log.recent import RecentEntries, Remembered
 from pannier_sidecar.fleet.log.snapshot import Snapshot, take_snapshot
 from pannier_sidecar.fleet.redis import scripts
@@ -44,6 +54,9 @@ class Repairer:
         self.is_sound = False
         """False from when the view is found wrong until a heartbeat finds it right."""
         self.restarts = 0
+        """How often the chain has broken."""
+        self.lost_until = 0
+        """The last position that this epoch's log is known to have lost."""
         self.must_beat = asyncio.Event()
         self._cache = cache
         self._recent = recent
@@ -69,7 +82,7 @@ class Repairer:
         return self.is_sound and not self._restoring
 
     def end_epoch(self, epoch: str) -> None:
-        log.warning("Redis lost an unknown number of invalidations; emptying the fleet's cache")
+        log.warning("Redis lost more invalidations than are remembered; ending the epoch")
         self.epoch_to_end, self.is_sound = epoch, False
         self.must_beat.set()
 
@@ -80,12 +93,27 @@ class Repairer:
         others it is enough to drop what L1 may have read from there.
         """
         for entry in self._recent.after(position):
-            change = entry.change()
-            if change is None or (whole := change.invalidation) is None:
+            if (whole := entry.repetition()) is None:
                 continue
-            if keys := [key for key in change.keys if concerns(change.namespace, key)]:
-                repeat = self._restore if change.member == self._member else self._cache.begin
+            if keys := [key for key in whole.keys if concerns(whole.namespace, key)]:
+                repeat = self._restore if whole.member == self._member else self._cache.begin
                 repeat(replace(whole, keys=keys))
+
+    def repeat_reused(self, entry: LogEntry) -> None:
+        """Repeats an entry whose position the lost part of the log had reached too.
+
+        1. A deposed primary's log reaches position 9, and a load begins there.
+        2. The new primary logs an invalidation at position 8, which does not end that load.
+        """
+        if (invalidation := entry.invalidation()) is None:
+            return
+        if invalidation.keys:
+            # Their values are gone, but a Set's `as_of` is compared with this position.
+            invalidation = Invalidation(invalidation.namespace, invalidation.keys, source="set")
+            invalidation.spared_from = COPIES_ONLY
+        elif invalidation.all:
+            invalidation.spared_from = invalidation.spared_from or self.lost_until + 1
+        self._restore(invalidation)
 
     async def enter_epoch(self, session: Session, epoch: str, age: float, sent_at: float) -> None:
         self.is_sound = False
@@ -93,25 +121,26 @@ class Repairer:
             # It began before the one that was followed: an old snapshot, or a primary long cut off.
             self.end_epoch(epoch)
             return
-        # A deposed primary may have gone on taking invalidations after this epoch began.
-        since = sent_at - age
-        await self._restart(session, epoch, lambda known: known.learned_at >= since, sent_at)
+        await self._restart(session, epoch, sent_at, epoch_began_at=sent_at - age)
 
     async def repair(self, session: Session) -> None:
         self.is_sound = False
-        epoch, sent_at = self.epoch, self._clock()
-        newest_first = [known.entry.cursor for known in reversed(self._recent.applied.values())]
-        cursors = [field for position, nonce in newest_first for field in (str(position), nonce)]
-        lost_count, next_position = await session.main.run(
-            scripts.COUNT_LOST, session.keys.log_keys, *cursors
+        recent, sent_at = self._recent, self._clock()
+        newest_first = [known.entry.cursor for known in reversed(recent.applied.values())]
+        unread = [known.entry.cursor for known in recent.unread.values()]
+        lost_count, *are_lost = await asyncio.gather(
+            _count_lost(session, newest_first), *(_count_lost(session, [own]) for own in unread)
         )
-        # Values in Redis may carry the lost positions, so none may be used again.
-        reuses_positions = next_position <= self._recent.newest.position
-        if lost_count == len(newest_first) or (lost_count and reuses_positions):
-            self.end_epoch(epoch)
-            return
-        kept = newest_first[lost_count].position
-        await self._restart(session, epoch, lambda known: known.entry.position > kept, sent_at)
+        lost_own = [own.nonce for own, is_lost in zip(unread, are_lost, strict=True) if is_lost]
+        if lost_count == len(newest_first):
+            self.end_epoch(self.epoch)
+        elif lost := recent.rewind(lost_count, lost_own):
+            log.warning("Redis lost the log's last entries; issuing them again", count=len(lost))
+            self.restarts += 1
+            self.lost_until = max(self.lost_until, *(entry.position for entry in lost))
+            self._restore_entries(lost)
+        else:
+            await self._restart(session, self.epoch, sent_at)
 
     async def prepare_for(
         self, added: Mapping[str, NamespaceSettings], session: Callable[[], Session]
@@ -137,16 +166,17 @@ class Repairer:
             return
         self._known_namespaces.update(names)
         for name in names:
-            cache.adopt_marks(name, snapshot.marks.get(name) or MarksSnapshot([]))
+            cache.adopt_marks(name, snapshot.marks[name])
         for _ in snapshot.recall(cache):
             pass
         # These were applied while the snapshot was read, when the namespaces were not there yet.
         for entry in self._recent.after(snapshot.head.position):
-            if (invalidation := entry.invalidation()) and invalidation.namespace in names:
+            invalidation = entry.invalidation()
+            if invalidation and invalidation.namespace in (*names, EVERY_NAMESPACE):
                 cache.apply(invalidation, entry.position, has_begun=False)
 
     async def _restart(
-        self, session: Session, epoch: str, is_lost: Callable[[Remembered], bool], seen_at: float
+        self, session: Session, epoch: str, seen_at: float, epoch_began_at: float = inf
     ) -> None:
         cache, recent = self._cache, self._recent
         namespaces = {
@@ -155,18 +185,24 @@ class Repairer:
         snapshot = await take_snapshot(session, namespaces, self._clock)
         if snapshot is None or snapshot.epoch != epoch:
             return
-        lost = [*filter(is_lost, recent.applied.values()), *recent.unread.values()]
-        if self.epoch:
-            self.restarts += 1
-            log.warning("the invalidation log broke off; emptying L1", lost_entries=len(lost))
-        if self.epoch not in ("", epoch):
+        if self.epoch == epoch:
+            log.warning("the invalidation log broke off; emptying L1")
+            if self.lost_until > recent.cursor.position:
+                # The entries that were missed may have reused positions, and cannot be repeated.
+                self._restore(Invalidation(EVERY_NAMESPACE, all=True, spared_from=COPIES_ONLY))
+        elif self.epoch:
+            log.warning("the log began anew, which ends every value, originals too")
             self.past_epochs.append((self.epoch, recent.newest.position))
+            self.lost_until = 0
+        # A deposed primary may have gone on taking invalidations after this epoch began.
+        known = *recent.applied.values(), *recent.unread.values()
+        lost = [each.entry for each in known if each.learned_at >= epoch_began_at]
+        self.restarts += bool(self.epoch)
         self.epoch, self.epoch_seen_at, self._known_namespaces = epoch, seen_at, set(namespaces)
-        recent.restart(snapshot.head, self._clock())
+        stretch = [Remembered(entry, snapshot.time_of(entry)) for entry in snapshot.last_stretch]
+        recent.restart(snapshot.head, stretch, self._clock())
         cache.restart(snapshot.head.position, snapshot.marks)
-        for known in lost:
-            if invalidation := known.entry.invalidation():
-                self._restore(invalidation)
+        self._restore_entries(lost)
 
         pause_at = self._clock()
         for _ in snapshot.recall(cache):
@@ -174,5 +210,15 @@ class Repairer:
                 await asyncio.sleep(0)
                 pause_at = self._clock() + TIME_SLICE
 
+    def _restore_entries(self, lost: list[LogEntry]) -> None:
+        for entry in lost:
+            if invalidation := entry.repetition():
+                self._restore(invalidation)
+
     def _restore(self, invalidation: Invalidation) -> None:
         self._restoring.append((invalidation, self._reissue(invalidation)))
+
+
+def _count_lost(session: Session, newest_first: list[Cursor]) -> asyncio.Future[int]:
+    fields = [field for position, nonce in newest_first for field in (str(position), nonce)]
+    return session.main.run(scripts.COUNT_LOST, session.keys.log_keys, *fields)

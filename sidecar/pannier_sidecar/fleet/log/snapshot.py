@@ -8,14 +8,13 @@ a later position, and so arrives by following the log from that head.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.validity.marks import MarksSnapshot
 from pannier_sidecar.config.namespace import NamespaceSettings
 from pannier_sidecar.fleet.log.entries import MICROSECONDS, Cursor, LogEntry
+from pannier_sidecar.fleet.log.marks import read_marks
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.session import Session
 
@@ -33,14 +32,19 @@ class Snapshot:
     complete_after: int
     """`entries` has every entry after this position, and only those with versions before it."""
     entries: list[LogEntry] = field(default_factory=list)
+    last_stretch: list[LogEntry] = field(default_factory=list)
+    """Every namespace's entries after `complete_after`."""
     marks: dict[str, MarksSnapshot] = field(default_factory=dict)
+
+    def time_of(self, entry: LogEntry) -> float:
+        """When the entry was logged, on this sidecar's clock."""
+        return self.taken_at - max(self.redis_time - entry.position, 0) / MICROSECONDS
 
     def recall(self, cache: Cache) -> Iterator[None]:
         """Replays the entries, oldest first. The caller may pause after each."""
         for entry in self.entries:
             if invalidation := entry.invalidation():
-                age = max(self.redis_time - entry.position, 0) / MICROSECONDS
-                age += cache.context.clock() - self.taken_at
+                age = cache.context.clock() - self.time_of(entry)
                 cache.recall(invalidation, entry.position, age)
             yield
         cache.remembers_from(self.complete_after)
@@ -57,12 +61,20 @@ async def take_snapshot(
     )
     if reply is None:
         return None
-    epoch, position, nonce, redis_time, complete_after = reply
+    epoch, position, nonce, redis_time, older = reply
     head = Cursor(position, nonce.decode("latin-1"))
-    snapshot = Snapshot(epoch.decode("latin-1"), head, redis_time, clock(), complete_after)
+    snapshot = Snapshot(epoch.decode("latin-1"), head, redis_time, clock(), older)
     since = max(redis_time - int(versions_for * MICROSECONDS), 0)
     await _read_entries(session, snapshot, since, namespaces)
-    return snapshot if await _read_marks(session, snapshot) else None
+    marks = await read_marks(session, snapshot.epoch, 0, head.position)
+    if marks is None:
+        return None
+    if older == snapshot.complete_after > 0 and snapshot.last_stretch:
+        # The entry before the stretch, so that a loss of the whole stretch has an end.
+        before = LogEntry(older, snapshot.last_stretch[0].previous, "", b"")
+        snapshot.last_stretch.insert(0, before)
+    snapshot.marks = {name: marks.of(name) for name in namespaces}
+    return snapshot
 
 
 async def _read_entries(
@@ -83,29 +95,5 @@ async def _read_entries(
         for entry in map(LogEntry.parse, reply[2]):
             if (change := entry.change()) and change.namespace in names:
                 snapshot.entries.append(entry)
-
-
-async def _read_marks(session: Session, snapshot: Snapshot) -> bool:
-    """Returns whether the epoch is still the snapshot's."""
-    reached, last = 0, snapshot.head.position
-    while reached < last:
-        reply = await session.main.run(scripts.READ_MARKS, session.keys.log_keys, reached, last)
-        if reply is None or reply[0].decode("latin-1") != snapshot.epoch:
-            return False
-        reached = reply[1]
-        _add_marks(snapshot.marks, reply[2])
-    return True
-
-
-def _add_marks(marks: dict[str, MarksSnapshot], flat: list[Any]) -> None:
-    for member, score in zip(flat[::2], flat[1::2], strict=True):
-        with suppress(ValueError, OverflowError):
-            kind, namespace, *tag = member.decode().split(":", 2)
-            its = marks.get(namespace) or marks.setdefault(namespace, MarksSnapshot([]))
-            position = abs(int(float(score)))
-            if kind == "t" and tag:
-                its.tags.append((tag[0], position))
-            elif kind == "a":
-                its.everything = position
-            elif kind == "f":
-                its.tag_floor = position
+            if entry.position > snapshot.complete_after:
+                snapshot.last_stretch.append(entry)

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from pannier_sidecar.cache.expiring import ExpiringMap
 from pannier_sidecar.cache.fleet import Token, Unavailable
+from pannier_sidecar.cache.history import Budget, ExpiringMap
 from pannier_sidecar.cache.model import NEVER
 from pannier_sidecar.config.model import Settings
 from pannier_sidecar.fleet.log.entries import MICROSECONDS
@@ -29,7 +29,7 @@ from pannier_sidecar.fleet.redis.session import Session
 
 # A token that is not among the recent entries is checked with Redis once, not on every read.
 VERDICT_TTL = 60.0
-MAX_VERDICTS = 10_000
+MAX_VERDICT_BYTES = 4 << 20
 # However many tokens arrive, the replicas and the regions' places are checked at most this often.
 CHECK_INTERVAL = 0.02
 # Waiting for a replica that does not answer holds up invalidations, so that is tried less often.
@@ -59,7 +59,7 @@ class Tokens:
         self._connections = connections
         self._follower = follower
         self._clock = clock
-        self._verdicts = ExpiringMap[float | None](VERDICT_TTL, MAX_VERDICTS)
+        self._verdicts = ExpiringMap[float | None](VERDICT_TTL, Budget(MAX_VERDICT_BYTES))
         self._loads = Pace(LOAD_INTERVAL)
         self._replica_checks = Rounds(Pace(CHECK_INTERVAL).wait, self._check_replicas)
         self._region_checks = Rounds(Pace(CHECK_INTERVAL).wait, self._read_relayed)
@@ -117,7 +117,7 @@ class Tokens:
         applied = self._follower.applied
         if token.epoch != applied.epoch or token.position > applied.position:
             return False
-        lost, _ = await session.main.run(
+        lost = await session.main.run(
             scripts.COUNT_LOST, session.keys.log_keys, token.position, token.nonce
         )
         return not lost

@@ -42,13 +42,18 @@ async def measure(connection: Connection, keys: Keys) -> int:
 
 class Trimmer:
     def __init__(
-        self, settings: RedisSettings, delay: float, member_count: Callable[[], int]
+        self,
+        settings: RedisSettings,
+        delay: float,
+        member_count: Callable[[], int],
+        is_roll_called: Callable[[], bool],
     ) -> None:
         self.used_bytes = 0
         self.max_bytes = bound_of(settings, {})
         self._settings = settings
         self._min_age_us = int(delay * MIN_AGE_SHARE * MICROSECONDS)
         self._member_count = member_count
+        self._is_roll_called = is_roll_called
         self._growth = 0
         self._is_due = asyncio.Event()
 
@@ -71,6 +76,9 @@ class Trimmer:
     async def _trim(self, session: Session) -> None:
         each = max(self.max_bytes // 2, 1)
         while True:
+            # A member that has yet to check in needs the log from before the failover.
+            while self._is_roll_called():
+                await asyncio.sleep(STEP_PAUSE)
             self._growth = 0
             self._is_due.clear()
             sizes = await session.main.run(

@@ -71,12 +71,14 @@ class WriteScripts:
             submission.write.outcome = "unknown"
             # A reload may have removed the namespace, or given its keys another meaning.
             target = store if submission.layout.schema == layout.schema else None
+            record = submission.write.record
+            if submission.known_tags or (record.is_original and record.tags):
+                part.has_tagged_originals = True
             each.append(arguments_of(submission, submission.write, target, layout, epoch, now))
         common = layout.schema, epoch, layout.version_ms, layout.hold_off_ms
         if not first.is_atomic:
             return ScriptCall(SETS, common, each)
-        scripts = DELETES if first.operation == "delete" else ATOMICS
-        return ScriptCall(scripts, (*common, store.marks.everything if store else 0), each)
+        return ScriptCall(DELETES if first.operation == "delete" else ATOMICS, common, each)
 
     def _for_set(
         self,
@@ -126,14 +128,16 @@ class WriteScripts:
         if store is None or now >= trust.until:
             reason = "this sidecar is behind the log" if store else "the namespace has changed"
             write.failure = Unavailable(f"{reason}, so nothing was done")
-            return "skip", 0, 0, b"", 0, 0, b"", 0
+            return "skip", 0, 0, b"", 0, 0, b"", 0, 0
         ttl, load_id, data = store.freshness.ttl(record), self._context.new_load_id(), b""
         store.freshness.note_ttl(ttl)
         if not record.no_store:
             data = layout.encode(epoch, key, record, load_id, trust.position, 0)
         name_crc = crc32((layout.checksum_prefix(epoch) + key).encode())
         new = load_id, max(round(ttl * 1000), 1), data
-        judged = submission.known, store.marks.alive_from(submission.known_tags)
+        tags, marks = submission.known_tags, store.marks
+        originals_from = max(marks.alive_from(tags, is_original=True), submission.tags_alive_from)
+        judged = submission.known, marks.alive_from(tags, is_original=False), originals_from
         return write.operation, *new, write.delta, name_crc, *judged
 
 

@@ -1,8 +1,9 @@
 """Sends this sidecar's invalidations and writes to Redis, a batch at a time, until each has landed.
 
 A change holds locally from the start. Until it is logged it is pending: reads of its keys wait for
-it, or go around Redis if it is failing. A Set that fails is tried again only as an invalidation.
-An atomic operation that fails is only logged, in case it was carried out.
+it, or go around Redis if it is failing. A Set that fails is tried again only as an invalidation
+of the key's copy, so an original keeps its old value or its new one. An atomic operation that fails
+is only logged, in case it was carried out.
 """
 
 import asyncio
@@ -10,13 +11,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Invalidation, Token, Unavailable, Write
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Token, Unavailable, Write
 from pannier_sidecar.fleet.l2.records import Layout
 from pannier_sidecar.fleet.log.appender import Appender, Failures
 from pannier_sidecar.fleet.log.backlog import Backlog
 from pannier_sidecar.fleet.log.batch import Needs, Submission, parts_of
 from pannier_sidecar.fleet.log.entries import MAX_NAMES_PER_ENTRY
 from pannier_sidecar.fleet.log.follower import Follower
+from pannier_sidecar.fleet.log.marks import read_tag_marks
 from pannier_sidecar.fleet.redis.backoff import Backoff
 from pannier_sidecar.fleet.redis.manager import ConnectionManager
 from pannier_sidecar.fleet.redis.session import Session
@@ -25,7 +27,13 @@ from pannier_sidecar.fleet.redis.session import Session
 MAX_NAMES_PER_BATCH = 4 * MAX_NAMES_PER_ENTRY
 # Redis sends a write back once, or twice if its key changes meanwhile. This limit is a safeguard.
 MAX_TIMES_SENT_BACK = 8
+# A write that a shard has not answered may reach it for this many seconds more.
+LATE_WRITE_SECONDS = 30.0
 _EVERY_KEY = ""
+_NOT_KEPT = (
+    "too many invalidations await Redis (limits.max_pending_invalidations), so the namespace's "
+    "copies will be invalidated in place of this one, which then reaches no original"
+)
 
 
 class Writer:
@@ -48,6 +56,9 @@ class Writer:
         self._last_change: dict[tuple[str, str], Submission] = {}
         """Of each key that is queued or being sent, by namespace and key."""
         self._backlog = Backlog(cache.context.limits.max_pending_invalidations)
+        self._is_sharded = False
+        self._may_yet_land: dict[tuple[str, str], float] = {}
+        """By namespace and key: until when a write may reach a shard, with no entry to say so."""
         self._has_work = asyncio.Event()
         self._backoff = Backoff()
         self._retry: asyncio.TimerHandle | None = None
@@ -101,25 +112,40 @@ class Writer:
         await self._appender.announce(session, nonce, **fields)
 
     async def run(self) -> None:
-        rejoining = asyncio.create_task(self._retry_on_rejoining())
         try:
             while await self._has_work.wait():
                 self._has_work.clear()
                 while self._queue:
                     await self._attempt()
         finally:
-            rejoining.cancel()
             if self._retry is not None:
                 self._retry.cancel()
             for submission in (*self._sending, *self._queue):
                 _fail(submission.logged, "the sidecar is stopping")
 
-    async def _retry_on_rejoining(self) -> None:
+    async def retry_on_rejoining(self) -> None:
         """Sends the backlog as soon as Redis is back, since reads of its keys go around Redis."""
         session = None
         while True:
             session = await self._connections.next_session(after=session)
             self._enqueue_retries()
+
+    async def announce_late_writes(self) -> None:
+        """Keeps logging the keys of writes that may yet land, so that every pod reads them again.
+
+        On one server, a late write logs itself. A shard cannot do that.
+        """
+        context = self._cache.context
+        while True:
+            await asyncio.sleep(context.trust.delay / 2)
+            for name, until in list(self._may_yet_land.items()):
+                if context.clock() > until:
+                    del self._may_yet_land[name]
+                if self._connections.is_connected:
+                    change = Invalidation(name[0], name[1:], source="set", spared_from=COPIES_ONLY)
+                    self._cache.begin(change)
+                    logged, now = self._loop.create_future(), context.clock()
+                    self._enqueue(Submission(change, logged, now, needs="entry"))
 
     def _enqueue(self, submission: Submission) -> asyncio.Future[Token]:
         change = submission.invalidation
@@ -177,7 +203,9 @@ class Writer:
         dated = [e for e in batch if e.write and (e.write.as_of or e.write.is_authoritative)]
         if any(self._must_sync(submission, session, now) for submission in dated):
             session, synced_at = await self._connections.sync(), now
-        epoch, restarts = follower.epoch, follower.restarts
+        if tagged := [submission for submission in dated if submission.known_tags]:
+            await self._read_forgotten_marks(session, tagged)
+        epoch, restarts, self._is_sharded = follower.epoch, follower.restarts, session.is_cluster
         parts = parts_of(batch)
         follower.begun = {part.nonce for part in parts if part.has_begun}
         appended, failures = await self._appender.run(session, parts, synced_at)
@@ -193,6 +221,16 @@ class Writer:
             follower.apply_own(session, entry, invalidation)
             token = Token(epoch, entry.position, entry.nonce)
         return token, failures
+
+    async def _read_forgotten_marks(self, session: Session, tagged: list[Submission]) -> None:
+        """Asks Redis about the tags that atomic calls have found on their keys' values."""
+        for name, namespace in list(self._cache.namespaces.items()):
+            if namespace.store.marks.tag_floor:
+                some = [each for each in tagged if each.invalidation.namespace == name]
+                tags = [each.known_tags for each in some]
+                marks = await read_tag_marks(session, self._follower.epoch, name, tags)
+                for submission, alive_from in zip(some, marks, strict=True):
+                    submission.tags_alive_from = alive_from
 
     def _must_sync(self, submission: Submission, session: Session, now: float) -> bool:
         """Whether this sidecar must catch up with the log before it can judge the write."""
@@ -223,27 +261,46 @@ class Writer:
     def _retry_later(
         self, submission: Submission, rest: Invalidation, failure: Unavailable, needs: Needs
     ) -> None:
-        write = submission.write
-        if write is not None and write.is_conditional:
-            verdict = "may have been" if _may_have_run(write) else "was not"
-            _fail(submission.logged, f"the call {verdict} carried out: {failure.message}")
-            if not _may_have_run(write) or (write.is_atomic and needs == "deletes"):
-                return
-            self._cache.begin(rest)
-            needs = "entry" if write.is_atomic else needs
-        self._backlog.add(rest, needs)
+        """Fails the submission, and keeps what is left to do of it."""
+        write, message = submission.write, ""
         if write is not None:
+            rest = replace(rest, source="set", spared_from=COPIES_ONLY)
+            if write.is_authoritative and write.outcome == "unknown" and self._is_sharded:
+                until = self._cache.context.clock() + LATE_WRITE_SECONDS
+                self._may_yet_land[rest.namespace, write.key] = until
+            if write.is_conditional or write.is_authoritative:
+                verdict = "may have been" if _may_have_run(write) else "was not"
+                _fail(submission.logged, f"the call {verdict} carried out: {failure.message}")
+            if write.is_conditional:
+                if not _may_have_run(write) or (write.is_atomic and needs == "deletes"):
+                    return
+                self._cache.begin(rest)
+                needs = "entry" if write.is_atomic else needs
             self._cache.recall(rest, self._cache.context.trust.position + 1, 0)
-        _fail(
-            submission.logged,
-            f"the invalidation holds on this sidecar, but has not reached the others and "
-            f"is being retried: {failure.message}",
+        if submission.is_retry or self._backlog.has_room_for(rest, needs):
+            self._backlog.add(rest, needs)
+        else:
+            self._trade_for_copies(rest, submission.begun_by)
+            message = "" if rest.spared_from == COPIES_ONLY or rest.all else _NOT_KEPT
+        message = message or (
+            "the invalidation holds on this sidecar, but has not reached the others and "
+            "is being retried"
         )
+        _fail(submission.logged, f"{message}: {failure.message}")
+
+    def _trade_for_copies(self, change: Invalidation, begun_by: float) -> None:
+        """Keeps an invalidation of the namespace's copies, in place of names that find no room."""
+        spared_from = change.spared_from if change.all else COPIES_ONLY
+        everything = Invalidation(change.namespace, all=True, spared_from=spared_from)
+        everything.source, everything.relayed = change.source, change.relayed
+        self._cache.note_shed(change.namespace, "pending_invalidations")
+        self._backlog.add(everything, "both")
+        if change.tags:
+            # Its keys have left L1 already, but its tags' entries are only marked.
+            self._cache.begin(everything)
+            self._cache.settle(replace(change, all=False), begun_by)
 
     def _plan_retry(self, *, at_once: bool) -> None:
-        for everything in self._backlog.overflow():
-            self._cache.note_shed(everything.namespace, "pending_invalidations")
-            self._cache.begin(everything)
         if at_once:
             self._enqueue_retries()
         elif self._retry is None:

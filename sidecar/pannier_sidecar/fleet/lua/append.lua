@@ -1,3 +1,3 @@
 #!lua flags=allow-oom
--- Logs a change. The remaining ARGV are its tags.
+-- Logs a change. It changes no value.
 return {log_change(9)}

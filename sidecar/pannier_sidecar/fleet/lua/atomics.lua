@@ -1,29 +1,28 @@
 -- Carries out Add, Increment, Touch and Delete. Each reply is {outcome, existed, a counter's value}.
--- The marks may be on another server, so the sidecar says from which position on values are alive.
--- If a value has tags that it has not judged, the reply is {RETRY, their bytes, the tags}.
+-- The marks may be on another server, so the sidecar says from which position on a copy and an
+-- original are alive, given their tags. If a value has other tags than it has judged, the reply is
+-- {RETRY, their bytes, the tags}.
 local NOT_A_COUNTER, OVERFLOW = 5, 6
 -- A checksum is slow in Lua and holds all of Redis up, so a longer value is taken to be whole.
 local MAX_CHECKED_BYTES = 512
 
 -- Returns the value that a read would take for fresh, if any. The second result is a RETRY.
-local function find_value(fields, epoch, alive_from, name_crc, known_tags, known_alive_from)
+local function find_value(fields, epoch, name_crc, known_tags, copies_from, originals_from)
   local value_epoch, position, load_id, loaded_at, fresh_until, keep_until = parse_meta(fields[6])
   local record = fields[7] or ''
   local tags, tags_end = read_tags(record)
-  if not tags or value_epoch ~= epoch or tonumber(position) < alive_from
-    or now + 1 < tonumber(loaded_at) or now >= tonumber(fresh_until) then
+  if not tags or value_epoch ~= epoch or now >= tonumber(fresh_until) then
     return
   end
-  if #tags > 0 then
-    local tag_bytes = string.sub(record, HEADER_END + 1, tags_end)
-    if tag_bytes ~= known_tags then
-      return nil, {RETRY, tag_bytes, tags}
-    elseif tonumber(position) < tonumber(known_alive_from) then
-      return
-    end
+  local tag_bytes, is_copy = string.sub(record, HEADER_END + 1, tags_end), not is_original(record)
+  if tag_bytes ~= known_tags then
+    return nil, {RETRY, tag_bytes, tags}
+  elseif tonumber(position) < tonumber(is_copy and copies_from or originals_from)
+    or (is_copy and now + 1 < tonumber(loaded_at)) then
+    return
   end
   local value = {
-    record = record, load_id = load_id,
+    record = record, load_id = load_id, loaded_at = loaded_at,
     fresh_until = tonumber(fresh_until), keep_until = tonumber(keep_until)}
   if #record - tags_end <= MAX_CHECKED_BYTES then
     value.head = string.sub(record, CHECKSUM_BYTES + 1, tags_end)
@@ -36,7 +35,7 @@ local function find_value(fields, epoch, alive_from, name_crc, known_tags, known
 end
 
 -- Returns an outcome, the new record and the new number.
-local function increment(key, value, delta)
+local function increment(key, value, delta, name_crc)
   if not value.body then
     return NOT_A_COUNTER
   end
@@ -48,13 +47,19 @@ local function increment(key, value, delta)
   if type(sum) == 'table' then
     return string.find(sum.err, 'overflow', 1, true) and OVERFLOW or NOT_A_COUNTER
   end
-  return STORED, checksum_of(number, value.head_crc) .. value.head .. number, number
+  local head, head_crc = value.head, value.head_crc
+  if not is_original(value.record) then
+    -- A copy that is counted in becomes an original.
+    head = string.sub(head, 1, 1) .. '\2' .. string.sub(head, 3, 26) .. '\0\0\0\0' .. string.sub(head, 31)
+    head_crc, value.keep_until = crc32(head, name_crc), value.fresh_until
+  end
+  return STORED, checksum_of(number, head_crc) .. head .. number, number
 end
 
--- From ARGV[at]: schema, epoch, version_ms, hold_off_ms and the namespace's mark, then eight for
--- each key. `record` is what an absent key is given; an empty one leaves it absent.
+-- From ARGV[at]: schema, epoch, version_ms and hold_off_ms, then nine for each key.
+-- `record` is what an absent key is given; an empty one leaves it absent.
 local function write_values(first_key, at, unheard)
-  local schema, epoch, version_ms, hold_off_ms, alive_from = unpack(ARGV, at, at + 4)
+  local schema, epoch, version_ms, hold_off_ms = unpack(ARGV, at, at + 3)
 
   local function write(key, operation, load_id, ttl_ms, record, delta, name_crc, ...)
     if operation == 'skip' then
@@ -63,7 +68,7 @@ local function write_values(first_key, at, unheard)
       return RETRY
     end
     local fields = get_lasting_fields(key, '1m' .. schema, '1v' .. schema)
-    local value, retry = find_value(fields, epoch, tonumber(alive_from), tonumber(name_crc), ...)
+    local value, retry = find_value(fields, epoch, tonumber(name_crc), ...)
     local change = {version_ms = tonumber(version_ms)}
     local function store(...)
       replace(key, fields, change, value_fields(schema, epoch, ...))
@@ -78,11 +83,19 @@ local function write_values(first_key, at, unheard)
     elseif value and operation == 'add' then
       return {UNCHANGED, 1}
     elseif value and operation == 'touch' then
-      local stale_ms = value.keep_until - value.fresh_until
-      store(value.load_id, ttl_ms, ttl_ms + stale_ms, value.record)
-      return {STORED, 1}
+      local fresh_until = now + ttl_ms
+      local keep_until = fresh_until + value.keep_until - value.fresh_until
+      local meta = format_meta(epoch, value.record, value.load_id, value.loaded_at, fresh_until, keep_until)
+      -- A sidecar asks again when its copy expires, so only a shorter life has to be logged.
+      change.spared, change.is_unlogged = {['1v' .. schema] = true}, fresh_until >= value.fresh_until
+      local version, version_until = parse_version(fields[2])
+      if version_until == value.keep_until then
+        change.version, change.has_value = version, true
+      end
+      replace(key, fields, change, {'1m' .. schema, meta}, keep_until)
+      return {change.is_unlogged and UNCHANGED or STORED, 1}
     elseif value then
-      local outcome, new_record, number = increment(key, value, delta)
+      local outcome, new_record, number = increment(key, value, delta, tonumber(name_crc))
       if new_record then
         store(value.load_id, value.fresh_until - now, value.keep_until - now, new_record)
       end
@@ -96,8 +109,8 @@ local function write_values(first_key, at, unheard)
 
   local replies = {}
   for index = first_key, #KEYS do
-    local own = at + 5 + 8 * (index - first_key)
-    replies[#replies + 1] = write(KEYS[index], unpack(ARGV, own, own + 7))
+    local own = at + 4 + 9 * (index - first_key)
+    replies[#replies + 1] = write(KEYS[index], unpack(ARGV, own, own + 8))
   end
   return replies
 end

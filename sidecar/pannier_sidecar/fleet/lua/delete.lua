@@ -1,4 +1,4 @@
 #!lua flags=allow-oom
--- In a Cluster: deletes values, ahead of the entry that logs it. A replay gives no arguments.
-entry_nonce, entry_ms = ARGV[1], tonumber(ARGV[2] or 0)
+-- In a Cluster: deletes values, ahead of the entry that logs it. A replay names no entry.
+entry_nonce, entry_ms = ARGV[1] ~= '' and ARGV[1] or nil, tonumber(ARGV[2])
 return delete_values(1, 3)

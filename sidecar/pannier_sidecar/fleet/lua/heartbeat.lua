@@ -2,24 +2,34 @@
 -- Renews a membership, reads the log, and forgets old entries and marks.
 -- log/heartbeat.py names the arguments and the reply.
 local fresh, to_end, member, delay_ms, after, count, log_us, life_us = unpack(ARGV, 1, 8)
-local server, answer, patience_ms, followed, shards, has_moved = unpack(ARGV, 9, 14)
+local server, answer, patience_ms, followed, shards, has_moved, lost_until = unpack(ARGV, 9, 15)
 local head, began = ensure_epoch(fresh, to_end)
+
+local function log_own(data, after_position)
+  local position = math.max(position_of(head), after_position, now_us) + 1
+  head = append(head[2][2], position, fresh, head[2][4], data, digits(2 ^ 31))
+  return position
+end
 
 local is_new_server, is_overdue = answer_roll(head[2][2], server, member, answer, patience_ms + 0)
 if is_overdue then
-  head, began = ensure_epoch(fresh, head[2][2])
+  local data = '{"format":1,"member":"","namespace":"*","all":true,"source":"roll_call","spared_from":1}'
+  mark_everything('*', log_own(data, tonumber(lost_until)), 1)
   clear_roll(head[2][2], server)
+elseif followed == head[2][2] and position_of(head) <= tonumber(lost_until) then
+  -- Values may carry the positions that were lost, so the log must not give them out again.
+  log_own('{"format":1,"member":""}', tonumber(lost_until))
 end
 renew_membership(member, answer, delay_ms)
 
 -- The remaining ARGV: epochs that the member has left, each with the newest position that it knew.
 local past, MOST_PAST_EPOCHS, PAST_TTL_MS = KEYS[5], 1000, 30 * 86400 * 1000
-if ARGV[15] and followed == head[2][2] then
+if ARGV[16] and followed == head[2][2] then
   local known = redis.pcall('HLEN', past)
   if type(known) ~= 'number' or known > MOST_PAST_EPOCHS then
     redis.call('UNLINK', past)
   end
-  for index = 15, #ARGV, 2 do
+  for index = 16, #ARGV, 2 do
     if (tonumber(redis.call('HGET', past, ARGV[index])) or 0) < tonumber(ARGV[index + 1]) then
       redis.call('HSET', past, ARGV[index], ARGV[index + 1])
     end
@@ -71,4 +81,5 @@ return {
   tonumber(oldest_mark) or position_of(head) + 1,
   math.abs(now - shards_at) > tonumber(delay_ms) and 1 or 0,
   failover and 1 or 0,
+  mark_of('w:'),
 }

@@ -1,7 +1,14 @@
 -- KEYS: the log, the marks, the members.
 -- A log entry's ID is its position. Its fields are: e epoch, n nonce, p the previous nonce, d data.
--- The marks are a sorted set. A tag's score is its position; everything else scores 0 or less:
---   t:<namespace>:<tag>, a:<namespace> (everything), f:<namespace> (the tag floor), e:<epoch>
+-- The marks are a sorted set. A tag's score is its position, and any other's is minus a position:
+--   t:<namespace>:<tag>
+--   e:<epoch>      where the epoch began
+--   a:<namespace>  the last `all`. The namespace * stands for every one.
+--   p:<namespace>  equal to a:, if that `all` spared the originals from o:<namespace> on
+--   f:<namespace>  the floor: the latest tag mark that was forgotten
+--   w:<namespace>  a sweep of dead values is wanted from here on; w: alone, of any namespace
+--   s:             the originals that the tag marks up to here have ended are removed
+--   r:             tag marks may be forgotten only up to here. Absent until an original has tags.
 local log, marks, members = KEYS[1], KEYS[2], KEYS[3]
 
 local function position_of(entry)
@@ -25,6 +32,26 @@ local function append(epoch, position, nonce, previous, data, most)
   return {id, {'e', epoch, 'n', nonce, 'p', previous, 'd', data}}
 end
 
+local function mark_of(name)
+  return -(redis.call('ZSCORE', marks, name) or 0)
+end
+
+local function want_sweep(namespace, position)
+  redis.call('ZADD', marks, 'LT', digits(-position), 'w:', digits(-position), 'w:' .. namespace)
+end
+
+-- Ends a namespace's values, except for the originals from `spared_from` on, unless that is 0.
+local function mark_everything(namespace, position, spared_from)
+  if spared_from > 0 then
+    local last = mark_of('a:' .. namespace)
+    local originals = mark_of('p:' .. namespace) == last and mark_of('o:' .. namespace) or last
+    originals = math.max(originals, math.min(spared_from, position))
+    redis.call('ZADD', marks, digits(-position), 'p:' .. namespace, digits(-originals), 'o:' .. namespace)
+  end
+  redis.call('ZADD', marks, digits(-position), 'a:' .. namespace)
+  want_sweep(namespace, position)
+end
+
 -- Starts an epoch, which ends every value in Redis, if there is none or the one there is `to_end`.
 local function ensure_epoch(fresh, to_end)
   local head, began = read_head()
@@ -33,12 +60,19 @@ local function ensure_epoch(fresh, to_end)
   end
   redis.call('UNLINK', log, marks, members)
   redis.call('ZADD', marks, digits(-now_us), 'e:' .. fresh)
+  want_sweep('*', now_us)
   return append(fresh, now_us, fresh, '', '', 1), now_us
 end
 
 -- Forgets the oldest tag marks, and raises their namespaces' floors in their place.
+-- A mark that may have ended an original stays until a sweep has removed that.
 local function prune_marks(before, count)
   local old = redis.call('ZRANGE', marks, '(0', before, 'BYSCORE', 'LIMIT', 0, count, 'WITHSCORES')
+  local released = #old > 0 and redis.call('ZSCORE', marks, 'r:')
+  if released and tonumber(old[#old]) > -released then
+    want_sweep('*', tonumber(old[#old]))
+    old = redis.call('ZRANGE', marks, '(0', digits(-released), 'BYSCORE', 'LIMIT', 0, #old / 2, 'WITHSCORES')
+  end
   if #old == 0 then
     return
   end

@@ -1,4 +1,4 @@
--- Reads and signs encoded records, as l2/records.py lays them out.
+-- Reads and signs encoded records.
 local CHECKSUM_BYTES, HEADER_END = 4, 36
 
 -- What CRC-32 makes of each four bits.

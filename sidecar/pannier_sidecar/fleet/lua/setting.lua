@@ -46,6 +46,9 @@ local function write_values(first_key, at, unheard)
     local fields = get_lasting_fields(key, '1l' .. schema)
     local may_store, reply =
       check(key, fields, unheard, hold_off_ms, condition, since, load_id, record, known)
+    if version ~= '0' and unheard.versioned[key] and not (fields[1] or fields[2]) then
+      reply = RETRY -- The key was evicted, along with a version that the sidecar has yet to hear.
+    end
 
     local is_reader = condition == 'reader' or condition == 'skip'
     if (condition ~= 'lease' and is_outdated(fields, version)) or (is_reader and not may_store) then

@@ -23,6 +23,11 @@ local function format_meta(epoch, record, load_id, loaded_at, fresh_until, keep_
   return string.format('%s %d %s %d %d %d', epoch, position, load_id, loaded_at, fresh_until, keep_until)
 end
 
+-- An original has the state MUST_REVALIDATE in byte 6, and no load time in bytes 31 to 34.
+local function is_original(record)
+  return string.byte(record, 6) == 2 and string.sub(record, 31, 34) == '\0\0\0\0'
+end
+
 local function parse_lease(text)
   return string.match(text or '', '^(%x+) (%d+) (%d+) (%d+) (%d+)$')
 end

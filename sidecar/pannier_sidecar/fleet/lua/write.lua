@@ -2,4 +2,4 @@
 -- In a Cluster: writes values, ahead of the entry that logs it. A full server refuses it.
 -- No script here can read the log, so the sidecar has caught up with it first.
 entry_nonce, entry_ms = ARGV[1], tonumber(ARGV[2])
-return write_values(1, 3, {changed_at = {}, invalidated = {}})
+return write_values(1, 3, {changed_at = {}, invalidated = {}, versioned = {}})

@@ -7,7 +7,7 @@
 local heard, applied, key_prefix, has_synced = unpack(ARGV, 9, 12)
 local FIRST_KEY, AT, MOST_UNHEARD = 4, 13, 1000
 
-local unheard = {changed_at = {}, invalidated = {}}
+local unheard = {changed_at = {}, invalidated = {}, versioned = {}}
 if position_of(head) > tonumber(heard) then
   local entries = redis.call('XRANGE', log, '(' .. heard .. '-0', '+', 'COUNT', MOST_UNHEARD)
   for _, entry in ipairs(entries) do
@@ -20,6 +20,7 @@ if position_of(head) > tonumber(heard) then
           local key = key_prefix .. name
           unheard.changed_at[key] = position
           unheard.invalidated[key] = unheard.invalidated[key] or change.source ~= 'set'
+          unheard.versioned[key] = unheard.versioned[key] or change.versions or change.min_versions
         end
       end
     end

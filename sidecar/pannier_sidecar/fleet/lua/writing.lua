@@ -43,6 +43,7 @@ local function value_fields(schema, epoch, load_id, fresh_ms, keep_ms, record)
 end
 
 -- Deletes a key's values and leases. `kept` are fields to write in their place, until `keep_until`.
+-- `change.spared` is a set of fields that stay as they are.
 local function replace(key, fields, change, kept, keep_until)
   local function keep(field, text, expires_at)
     if expires_at and expires_at > now then
@@ -57,7 +58,7 @@ local function replace(key, fields, change, kept, keep_until)
   local last, last_until = raise_version(fields[2], new_version, version_ms)
   if change.has_value and new_version ~= '0' then
     last_until = keep_until
-  elseif last and version_ms > 0 then
+  elseif last and version_ms > 0 and not change.spared then
     last_until = math.min(last_until, now + version_ms)
   end
   if last then
@@ -69,28 +70,59 @@ local function replace(key, fields, change, kept, keep_until)
   end
   keep('1held', '', math.max(parse_time(fields[3]), now + (change.hold_off_ms or 0)))
   keep('1next', '', parse_time(fields[4]))
-  if entry_nonce then
+  if entry_nonce and not change.is_unlogged then
     keep('1entry', entry_nonce .. ' ', now + entry_ms)
   elseif fields[5] then
     local nonce, expires_at = parse_entry(fields[5])
     keep('1entry', (nonce or '') .. ' ', expires_at)
   end
 
-  redis.call('UNLINK', key)
+  if change.spared then
+    for _, field in ipairs(redis.call('HKEYS', key)) do
+      if not change.spared[field] then
+        redis.call('HDEL', key, field)
+      end
+    end
+  else
+    redis.call('UNLINK', key)
+  end
   if #kept > 0 then
     redis.call('HSET', key, unpack(kept))
+  end
+  if #kept > 0 or change.spared then
     redis.call('PEXPIRE', key, digits(keep_until - now))
   end
 end
 
--- From ARGV[at]: version_ms and hold_off_ms, then perhaps each key's min_version and version.
+-- Returns the set of the fields of the key's originals from a position on, and until when they last.
+local function find_originals(key, from)
+  local spared, last = nil, now
+  for _, field in ipairs(redis.pcall('HKEYS', key)) do
+    if string.sub(field, 1, 2) == '1m' then
+      local value_field = '1v' .. string.sub(field, 3)
+      local meta, record = unpack(redis.call('HMGET', key, field, value_field))
+      local _, position, _, _, _, keep_until = parse_meta(meta)
+      if position and tonumber(position) >= from and tonumber(keep_until) > now and is_original(record or '') then
+        spared, last = spared or {}, math.max(last, tonumber(keep_until))
+        spared[field], spared[value_field] = true, true
+      end
+    end
+  end
+  return spared, last
+end
+
+-- From ARGV[at]: version_ms, hold_off_ms, and the position from which originals are spared or 0.
+-- Then perhaps each key's min_version and version.
 local function delete_values(first_key, at)
-  local change = {version_ms = tonumber(ARGV[at] or 0), hold_off_ms = tonumber(ARGV[at + 1] or 0)}
-  local replies = {}
+  local change = {version_ms = tonumber(ARGV[at]), hold_off_ms = tonumber(ARGV[at + 1])}
+  local spared_from, replies = tonumber(ARGV[at + 2]), {}
   for index = first_key, #KEYS do
-    local own = at + 2 + 2 * (index - first_key)
+    local key, own, keep_until = KEYS[index], at + 3 + 2 * (index - first_key), now
     change.min_version, change.version = ARGV[own], ARGV[own + 1]
-    replace(KEYS[index], get_lasting_fields(KEYS[index]), change, {}, now)
+    if spared_from > 0 then
+      change.spared, keep_until = find_originals(key, spared_from)
+    end
+    replace(key, get_lasting_fields(key), change, {}, keep_until)
     replies[#replies + 1] = INVALIDATED
   end
   return replies

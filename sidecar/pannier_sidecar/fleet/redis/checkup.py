@@ -28,6 +28,8 @@ _OPTIONAL = {
     "INFO": "Redis's settings cannot be checked",
     "MEMORY": "the log is bounded in entries, and not in bytes",
     "ROLE": "Invalidate does not wait for a replica",
+    "SCAN": "`all` frees no memory, and a forgotten tag mark ends older originals that have tags",
+    "TOUCH": "Redis evicts the keys that L1 answers as if nobody read them",
     "WAIT": "Invalidate does not wait for a replica",
 }
 
@@ -57,7 +59,9 @@ class Checkup:
 
         async def examine(primary: Address, log: Connection) -> None:
             self._judge_cache(await self._read_info(log))
-            await rehearsal.commands(log, "GET MGET XREAD ZRANGE ZREM TIME", self._scratch)
+            await rehearsal.commands(
+                log, "GET MGET SCAN XREAD ZRANGE ZREM ZSCORE TIME", self._scratch
+            )
             await rehearsal.send(log, "ROLE")
             await rehearsal.send(log, "WAIT", 0, 1)
             await self._try_channels(settings, primary, log)

@@ -100,6 +100,14 @@ class ClusterSession(Session):
         for shard in [self._shard(address) for address in self._cluster.primaries]:
             await shard.attempted.wait()
 
+    def primaries(self) -> list[Connection]:
+        connections = []
+        for shard in map(self._shard, sorted(self._cluster.primaries)):
+            if shard.connection is None or shard.watermark is None:
+                raise shard.away()
+            connections.append(shard.connection)
+        return connections
+
     def shards_in_use(self) -> str:
         return hashlib.sha256(repr(sorted(self._cluster.primaries)).encode()).hexdigest()[:16]
 

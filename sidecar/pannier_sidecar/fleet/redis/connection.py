@@ -9,6 +9,7 @@ turn of the loop are written together.
 """
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -34,10 +35,19 @@ TICKS_PER_TIMEOUT = 4
 _pack = cast(Callable[[tuple[Argument, ...]], bytes], hiredis.pack_command)
 _TIME = _pack(("TIME",))
 _INCOMPLETE = object()
+_FORBIDDEN = re.compile(
+    r"NOPERM|permission|can't run|unknown (redis )?command|not (allowed|supported)|unsupported",
+    re.IGNORECASE,
+)
 
 
 class Refused(Unavailable):
     """Redis answered with an error. The connection goes on."""
+
+    @property
+    def is_forbidden(self) -> bool:
+        """Whether the server or its user does not allow the command, rather than being busy."""
+        return bool(_FORBIDDEN.search(self.message))
 
 
 class Redirected(Refused):

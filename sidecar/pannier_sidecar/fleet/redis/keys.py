@@ -28,11 +28,14 @@ class Keys:
         self._prefix = prefix
         self.log = self.control("log")
         self.members = self.control("members")
-        self.log_keys = (self.log, self.control("marks"), self.members)
+        self.marks = self.control("marks")
+        self.log_keys = (self.log, self.marks, self.members)
+        self.all_values = f"{prefix}:@"
+        """What comes before each namespace."""
 
     def values(self, namespace: str) -> str:
         """What comes before each of a namespace's keys."""
-        return f"{self._prefix}:@{namespace}:"
+        return f"{self.all_values}{namespace}:"
 
     def control(self, name: str) -> str:
         """The fleet's own keys share one Cluster slot, so that a script can use several."""

@@ -21,6 +21,7 @@ TRY_COMMANDS = Script("try_commands")
 # Arguments with which each command succeeds while KEY does not exist. The rest take KEY alone.
 _ARGUMENTS = {
     "": "TIME",
+    "0 MATCH KEY": "SCAN",
     "KEY a": "HDEL HEXISTS HGET HMGET HSTRLEN SET ZREM ZSCORE",
     "KEY 0": "HSCAN PEXPIRE",
     "KEY 0 1": "HINCRBY HSET HSETNX ZADD ZCOUNT ZINCRBY ZRANGE ZREMRANGEBYRANK ZREMRANGEBYSCORE",

@@ -105,6 +105,10 @@ class Session:
             replicas = await self.writer.call(*wait)  # A script was sent again after the first.
         return int(replicas)
 
+    def primaries(self) -> list[Connection]:
+        """A connection to each server that holds values. Raises Unavailable if one is away."""
+        return [self.main]
+
     def shards_in_use(self) -> str:
         """A digest of the Cluster primaries that values are read from and deleted on."""
         return ""

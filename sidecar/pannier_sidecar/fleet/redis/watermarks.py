@@ -6,8 +6,8 @@ has run every delete. It goes back in time along with the shard's data. Before t
 values again, the deletes after it are replayed. If the log does not reach back that far, a new
 epoch begins.
 
-A replay also deletes values that were Set since, so it runs in full only where something can have
-been lost: once for each incarnation of a shard, which is one unbroken time of one process as
+A replay also deletes copies that were stored since, so it runs in full only where something can
+have been lost: once for each incarnation of a shard, which is one unbroken time of one process as
 primary. Later ones run only the deletes that an entry says could not reach the shard.
 """
 
@@ -133,12 +133,14 @@ class Watermarks:
             if must_continue and has_gap and not is_intact:
                 self._follower.end_epoch(epoch)
                 raise Unavailable("a shard lost more than the log remembers")
-            keys = {
-                self._keys.values(change.namespace) + key
-                for change in filter(None, (entry.change() for entry in page.entries))
-                for key in (change.undeleted if is_intact else change.keys)
-                if owns(change.namespace, key)
-            }
+            # By key: the position from which its original is spared, as one that was written since.
+            keys: dict[str, int] = {}
+            for entry in page.entries:
+                if (change := entry.change()) and (again := change.repetition(entry.position)):
+                    for key in change.undeleted if is_intact else change.keys:
+                        if owns(change.namespace, key):
+                            name = self._keys.values(change.namespace) + key
+                            keys[name] = max(keys.get(name, 0), again.spared_from)
             await _delete(shard, keys)
             if not page.entries or (cursor := page.entries[-1].cursor) == page.head:
                 return page.head
@@ -152,8 +154,10 @@ async def _incarnation(shard: Connection) -> str:
     return " ".join(ids) if all(ids) and info.get("role") == "master" else ""
 
 
-async def _delete(shard: Connection, keys: set[str]) -> None:
-    deletes = [shard.run(scripts.DELETE, (key,)) for key in keys]
+async def _delete(shard: Connection, keys: dict[str, int]) -> None:
+    deletes = [
+        shard.run(scripts.DELETE, (key,), "", 0, 0, 0, spared) for key, spared in keys.items()
+    ]
     for outcome in await asyncio.gather(*deletes, return_exceptions=True):
         # ASK means that this server has no copy of the key.
         is_ask = isinstance(outcome, Redirected) and not outcome.is_permanent

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import structlog
 
-from pannier_sidecar.cache.fleet import Fleet, Invalidation, Unavailable
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Fleet, Invalidation, Unavailable
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.config.postgres import OutboxSettings
@@ -185,7 +185,8 @@ class Drainer:
         await reader.advance(changes)
 
     async def _flush(self, reason: str) -> None:
-        await self._fleet.invalidate(Invalidation(self._namespace, all=True, source="postgres"))
+        copies = Invalidation(self._namespace, all=True, source="postgres", spared_from=COPIES_ONLY)
+        await self._fleet.invalidate(copies)
         self._flushes += 1
         if reason != self._flush_reason:
             log.info("invalidated the namespace", namespace=self._namespace, reason=reason)
