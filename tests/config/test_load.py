@@ -124,7 +124,7 @@ def test_variables_override_the_file(load):
         PANNIER__REDIS="",
         PANNIER__NAMESPACES__MY_LINKS__ORIGIN__TIMEOUT="250ms",
         PANNIER__NAMESPACES__MY_LINKS__ORIGIN__HEADERS__X_API_KEY="${second}{\n",
-        PANNIER__NAMESPACES__MY_LINKS__KEY="{second}/{sku}",
+        PANNIER__NAMESPACES__MY_LINKS__KEY="{second}:{sku}",
         PANNIER__NAMESPACES__NEW_ONE__TAGS="{key}, b",
         PANNIER_PORT="tcp://a-service:7420",
     )

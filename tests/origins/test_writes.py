@@ -45,7 +45,9 @@ async def test_a_put_carries_the_record_and_returns_the_origins_version(over_htt
         seen.append((request.method, request.raw_path, await request.read(), request.headers))
         return web.Response(status=201, text="made", headers={"Pannier-Version": "8"})
 
-    gateway = await over_http(handler, headers={"Content-Type": "application/json"})
+    gateway = await over_http(
+        handler, keeps_encoded_slashes=True, headers={"Content-Type": "application/json"}
+    )
     assert await gateway.write("a/b?", Record(b"{}", 7, ("red", "grün"))) == (8, None)
     ((method, path, body, headers),) = seen
     assert (method, path, body) == ("PUT", "/a%2Fb%3F", b"{}")
@@ -76,7 +78,7 @@ async def test_what_cannot_be_written_never_reaches_the_origin(over_http):
     async def handler(request):
         pytest.fail("reached")
 
-    gateway = await over_http(handler, key="{tenant}/{sku}")
+    gateway = await over_http(handler, key="{tenant}/{sku}", keeps_encoded_slashes=True)
     for tag in ("a,b", "a\r\nX: 1", " a"):
         error = await failure_of(gateway.write("t/s", Record(b"", tags=(tag,))))
         assert (error.code, "Cache-Tag" in error.message) == (Code.INVALID_ARGUMENT, True)

@@ -46,7 +46,8 @@ class Origin:
         return self
 
     def settings(self, **more):
-        return {"type": "http", "url": self.url + "/values/{key}", **more}
+        url = self.url + "/values/{key}"
+        return {"type": "http", "url": url, "keeps_encoded_slashes": True, **more}
 
     @property
     def schema(self):

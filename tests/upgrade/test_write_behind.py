@@ -27,7 +27,7 @@ async def test_waiting_claimed_and_dead_writes_all_reach_the_origin(world, redis
         await put(old, key, value)
     old.kill()
 
-    new = await world.sidecar_process(redis, origin, namespace)
+    new = await world.sidecar_process(redis, origin | {"keeps_encoded_slashes": True}, namespace)
     assert {key: await new.value(key) for key in waiting} == waiting
     dead_letters = *PANNIER, "dead-letters"
     shown = json.loads((await run(*dead_letters, "show", "-c", new.config_file, "dead")).stdout)

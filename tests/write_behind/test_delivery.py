@@ -9,14 +9,14 @@ from tests.write_behind.support import drained, holds, put, queue_key
 
 
 async def test_a_set_is_acknowledged_before_the_origin_has_it(start, ledger, redis):
-    sidecar, gate = await start(), ledger.hold("a/é")
-    assert await put(sidecar, "a/é", b"")
+    sidecar, gate = await start(), ledger.hold("a é")
+    assert await put(sidecar, "a é", b"")
     await gate.reached.wait()
     await sidecar.reaches("cache_write_behind_queued", 1)
     await eventually(lambda: sidecar.metric("cache_write_behind_oldest_seconds"))
     gate.open()
     await drained(redis)
-    assert ledger.history["a/é"] == [b""]
+    assert ledger.history["a é"] == [b""]
     await sidecar.reaches("cache_write_behind_delivered_total", 1)
     for gauge in ("queued", "oldest_seconds", "bytes"):
         await sidecar.reaches(f"cache_write_behind_{gauge}", 0)

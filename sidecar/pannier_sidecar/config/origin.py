@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, FilePath, PositiveInt, SecretStr, mo
 
 from pannier_sidecar.config.addresses import Address
 from pannier_sidecar.config.base import Section
-from pannier_sidecar.config.origin_url import check_origin_url
+from pannier_sidecar.config.origin_url import UrlPath, check_origin_url
 from pannier_sidecar.config.passwords import check_one_password
 from pannier_sidecar.config.postgres import Dsn, PostgresLogin
 from pannier_sidecar.config.templates import STRAY_BRACES, has_stray_braces, placeholders
@@ -82,6 +82,10 @@ class CommonOriginSettings(Section):
     def postgres_login(self) -> PostgresLogin | None:
         return None
 
+    @property
+    def url_path(self) -> UrlPath | None:
+        return None
+
     def templates(self) -> dict[str, str]:
         return {}
 
@@ -97,6 +101,8 @@ class HttpOriginSettings(CommonOriginSettings):
     type: Literal["http"]
     url: Url
     """Where to GET a value. `{key}` and the key's parts may fill the path and the query."""
+    keeps_encoded_slashes: bool = False
+    """Whether the origin routes before it decodes `%2F`. If not, no slash may fill the path."""
     headers: Headers = Field(default_factory=dict)
     """Sent with each request, and never logged. The key's parts may fill the values."""
     cache_control: Literal["respect", "ignore"] = "respect"
@@ -115,6 +121,10 @@ class HttpOriginSettings(CommonOriginSettings):
     @property
     def lists_keys(self) -> bool:
         return self.keys_url is not None
+
+    @property
+    def url_path(self) -> UrlPath:
+        return UrlPath(self.url, keeps_encoded_slashes=self.keeps_encoded_slashes)
 
     def templates(self) -> dict[str, str]:
         headers = {f"headers.{name}": value for name, value in self.headers.items()}

@@ -1,15 +1,16 @@
-"""Refuses an HTTP origin's URL that would be read otherwise than its writer meant.
+"""Refuses an HTTP origin's URL, or a key in it, that would be read otherwise than was meant.
 
 No message quotes the URL, since any piece of it may be a secret.
 """
 
 import ipaddress
 import re
-from urllib.parse import SplitResult, urlsplit
+from collections.abc import Mapping
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from pydantic import SecretStr
 
-from pannier_sidecar.config.templates import STRAY_BRACES, has_stray_braces
+from pannier_sidecar.config.templates import STRAY_BRACES, fill, has_stray_braces, placeholders
 
 # Each pattern is searched for in the path and the query.
 _MISTAKES = {
@@ -24,6 +25,36 @@ _MISTAKES = {
 }
 # What `user:pass/word@host/path` looks like once its password has been taken for a port.
 _CUT_PASSWORD = re.compile(r"[^@]*:[^@]*[^/@=]@[\w.-]+(:\d+)?/")
+# Some servers read a backslash as a slash.
+_SLASH = re.compile(r"[/\\]")
+_DOT_SEGMENT = re.compile(r"[/\\]\.\.?(?:[/\\]|\Z)")
+
+
+class UrlPath:
+    """Finds the keys that would lead from a URL's path to another route, escaped though they are.
+
+    WSGI and ASGI servers decode %2F before the application routes, so /products/boots%2Fcost is
+    /products/boots/cost. And RFC 3986, section 6.2.2, lets any server or proxy read %2E%2E as `..`.
+    """
+
+    def __init__(self, url: SecretStr, *, keeps_encoded_slashes: bool) -> None:
+        path = urlsplit(url.get_secret_value()).path
+        self._decoded = unquote(path)
+        self._names_without_slashes = () if keeps_encoded_slashes else placeholders(path)
+
+    def objection(self, parts: Mapping[str, str]) -> str | None:
+        for name in self._names_without_slashes:
+            if _SLASH.search(parts[name]):
+                return (
+                    f"a / or \\ in {{{name}}} could reach another route of the origin: put it in "
+                    "the url's query, or set origin.keeps_encoded_slashes if the origin keeps %2F"
+                )
+        if _DOT_SEGMENT.search(fill(self._decoded, parts)):
+            return (
+                "the key makes a . or .. segment, which could reach another route of the origin: "
+                "put it in the query of origin.url"
+            )
+        return None
 
 
 def check_origin_url(secret: SecretStr) -> SecretStr:

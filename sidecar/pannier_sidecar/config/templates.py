@@ -10,7 +10,15 @@ STRAY_BRACES = "braces must stand around a part's name, such as {key}"
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
+class Picky(Protocol):
+    def objection(self, parts: Mapping[str, str]) -> str | None:
+        """Why a key with these parts is refused, if it is."""
+
+
 class Templated(Protocol):
+    @property
+    def url_path(self) -> Picky | None: ...
+
     def templates(self) -> Mapping[str, str]:
         """The templates that a key fills, by the path of their setting."""
 
@@ -79,9 +87,10 @@ def has_stray_braces(template: str) -> bool:
 def check_templates(key: str | None, tags: Sequence[str], origin: Templated | None) -> None:
     """Raises ValueError, led by the setting's name, unless every template can be filled."""
     try:
-        known = dict.fromkeys((WHOLE_KEY, *KeyTemplate(key).names))
+        key_template = KeyTemplate(key)
     except ValueError as error:
         raise ValueError(f"key: {error}") from None
+    known = dict.fromkeys((WHOLE_KEY, *key_template.names), "x")
     if not all(tags) or any(map(has_stray_braces, tags)):
         raise ValueError("tags: each must be some text, with braces only around a part's name")
     templates = [("tags", tag) for tag in tags]
@@ -92,6 +101,9 @@ def check_templates(key: str | None, tags: Sequence[str], origin: Templated | No
         if not known.keys() >= set(placeholders(template)):
             allowed = ", ".join(f"{{{name}}}" for name in known)
             raise ValueError(f"{path}: uses a part that `key` does not name; allowed: {allowed}")
+    plainest = known | {WHOLE_KEY: fill(key_template.template, known)}
+    if origin and origin.url_path and (objection := origin.url_path.objection(plainest)):
+        raise ValueError(f"origin.url: would refuse every key that fits `key`, since {objection}")
 
 
 @lru_cache(maxsize=4096)

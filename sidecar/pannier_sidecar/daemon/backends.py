@@ -100,11 +100,11 @@ def _share_queue_server(
 
 
 def _put_queue_in_front(backend: Backend, store: Store, settings: Settings, fleet: Fleet) -> None:
-    assert backend.origin and backend.gateway, "the settings refuse a write mode with no origin"
+    assert backend.gateway, "the settings refuse a write mode with no origin"
     queue = WriteQueue(store.name, settings, _share_queue_server(backend, store, settings, fleet))
     invalidator, gauges = Invalidator(queue, fleet), Gauges(queue)
     deliverer = Deliverer(queue, backend.gateway, invalidator.wake)
-    backend.origin = backend.sink = QueuedOrigin(queue, backend.origin, deliverer.wake)
+    backend.origin = backend.sink = QueuedOrigin(queue, backend.gateway, deliverer.wake)
     backend.workers += deliverer.run, invalidator.run, gauges.run
     backend.closing.push_async_callback(deliverer.close)
 

@@ -26,6 +26,7 @@ from pannier_sidecar.origins import open_origin
 MADE_UP_PART = "0"
 
 _CURES = {
+    "another route": "correct `origin.url`, or give --key another key",
     r"^origin\.query (?!failed)|SQLSTATE (42|3F|0A)": "correct `origin.query`, or its grants",
     r"origin\.(method|request|descriptor_set)": "make the setting agree with the service's .proto",
     "certificate|TLS|handshake": "check `origin.tls`: a private CA needs `ca_file`",

@@ -10,10 +10,7 @@ _is_plain = re.compile(r"[A-Za-z0-9_-]+").fullmatch
 
 
 def escape_for_url(part: str) -> str:
-    if _is_plain(part):
-        return part
-    # `quote` leaves dots alone, but a segment of dots would move along the path.
-    return quote(part, safe="") if part.strip(".") else "%2E" * len(part)
+    return part if _is_plain(part) else quote(part, safe="")
 
 
 def escape_for_header(part: str) -> str:

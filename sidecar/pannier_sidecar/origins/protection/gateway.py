@@ -42,6 +42,8 @@ class Gateway(OriginStats):
         self._source = source
         self._settings = settings
         self._template = template
+        self._url_path = settings.url_path
+        self._checks_keys = template.has_parts or self._url_path is not None
         self._loop = asyncio.get_running_loop()
         self._queue = LoadQueue(settings, self._shed)
         self._requests = Requests(source, settings.timeout, self, self._end)
@@ -77,9 +79,7 @@ class Gateway(OriginStats):
 
     def submit(self, loads: Sequence[Load]) -> None:
         now = self._loop.time()
-        takes_any_key = not (
-            self._is_closed or now < self._pushback.any_until or self._template.has_parts
-        )
+        takes_any_key = not (self._is_closed or now < self._pushback.any_until or self._checks_keys)
         loads = [load for load in loads if (takes_any_key and load.key) or self._screen(load, now)]
         self._queue.add(loads, now)
         self._dispatch_soon()
@@ -95,6 +95,11 @@ class Gateway(OriginStats):
         self._pauses.add(done)
         done.add_done_callback(self._pauses.discard)
         done.add_done_callback(lambda _: self._dispatch_soon())
+
+    def check_key(self, key: str) -> None:
+        """Raises the CacheError that a load or a write of the key would end in, unsent."""
+        if (error := self._key_objection(key)) is not None:
+            raise error
 
     async def write(self, key: str, record: Record) -> Written:
         result = (await self.write_many({key: record}))[key]
@@ -133,11 +138,14 @@ class Gateway(OriginStats):
         return False
 
     def _objection(self, key: str) -> CacheError | None:
-        if self._is_closed:
-            return calls.STOPPING
-        if self._template.parts(key) is None:
+        return calls.STOPPING if self._is_closed else self._key_objection(key)
+
+    def _key_objection(self, key: str) -> CacheError | None:
+        if (parts := self._template.parts(key)) is None:
             message = f"the key does not fit its namespace's template, {self._template.template}"
             return CacheError(Code.INVALID_ARGUMENT, message)
+        if self._url_path is not None and (objection := self._url_path.objection(parts)):
+            return CacheError(Code.INVALID_ARGUMENT, objection)
         return None
 
     def _shed(self, loads: Sequence[Load], cause: Cause) -> None:

@@ -12,18 +12,21 @@ With the queue first, a write that is no longer there has already reached the or
 from collections.abc import AsyncIterator, Callable
 
 from pannier_sidecar.cache.model import Record
-from pannier_sidecar.cache.origin import Load, Origin, Written
+from pannier_sidecar.cache.origin import Load, Written
 from pannier_sidecar.fleet.write_queue.queue import WriteQueue
 from pannier_sidecar.origins.layered import LayeredOrigin
+from pannier_sidecar.origins.protection.gateway import Gateway
 
 
 class QueuedOrigin(LayeredOrigin):
-    def __init__(self, queue: WriteQueue, origin: Origin, on_queued: Callable[[], None]) -> None:
+    def __init__(self, queue: WriteQueue, origin: Gateway, on_queued: Callable[[], None]) -> None:
         super().__init__(origin)
+        self._check_key = origin.check_key
         self._queue = queue
         self._on_queued = on_queued
 
     async def write(self, key: str, record: Record) -> Written:
+        self._check_key(key)
         await self._queue.add(key, record)
         self._on_queued()
         return Written(0, None)
