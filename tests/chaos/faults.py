@@ -6,7 +6,7 @@ excuses nothing else.
 """
 
 import asyncio
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from time import monotonic
 
 from redis import ConnectionError as Disconnected
@@ -112,12 +112,9 @@ async def freeze_redis(trial):
 
 
 async def restart_cleanly(rig):
-    """It saves as it stops, and so loses nothing."""
-    node = rig.a_primary()
     await rig.lead_up()
-    with suppress(Disconnected):
-        await node.ask("SHUTDOWN", "SAVE")
-    await _restart(rig, node)
+    async with shut_down(rig.a_primary()):
+        await rig.meanwhile()
 
 
 async def restart_empty(rig):
@@ -127,26 +124,18 @@ async def restart_empty(rig):
     rig.begin_wipe()
     node.kill()
     (node.folder / "dump.rdb").unlink(missing_ok=True)
-    await _restart(rig, node)
+    await rig.meanwhile()
+    await node.start()
 
 
 async def restart_from_snapshot(rig):
-    node = rig.a_primary()
-    await rig.begin_loss()
-    await node.ask("SAVE")
-    await rig.lead_up()
-    await _restart(rig, node)
+    async with lost_in_a_restart(rig):
+        await rig.lead_up()
 
 
 async def fail_over_to_a_lagging_replica(rig):
-    node = rig.a_primary()
-    await rig.begin_loss()
-    with node.lagging():
+    async with lost_in_a_failover(rig):
         await rig.lead_up()
-        node.kill()
-    await rig.meanwhile()
-    await rig.replace_primary(node)
-    await node.start()
 
 
 async def fail_over_as_planned(rig):
@@ -175,16 +164,45 @@ async def migrate_slots(trial):
         await redis.end_migration(key, target)
 
 
+@asynccontextmanager
+async def shut_down(node):
+    """The server is down for the block. It saves as it stops, and so loses nothing."""
+    with suppress(Disconnected):
+        await node.ask("SHUTDOWN", "SAVE")
+    node.kill()
+    yield
+    await node.start()
+
+
+@asynccontextmanager
+async def lost_in_a_restart(rig):
+    """After the block, the server restarts from a snapshot that was taken before it."""
+    node = rig.a_primary()
+    await rig.begin_loss()
+    await node.ask("SAVE")
+    yield
+    node.kill()
+    await rig.meanwhile()
+    await node.start()
+
+
+@asynccontextmanager
+async def lost_in_a_failover(rig):
+    """After the block, a replica that heard nothing during it takes over."""
+    node = rig.a_primary()
+    await rig.begin_loss()
+    with node.lagging():
+        yield
+        node.kill()
+    await rig.meanwhile()
+    await rig.replace_primary(node)
+    await node.start()
+
+
 async def _evict_for_all(rig, name):
     await rig.lead_up()
     rig.begin_wipe()
     await rig.redis.primary(name).ask("DEL", name)
-
-
-async def _restart(rig, node):
-    node.kill()
-    await rig.meanwhile()
-    await node.start()
 
 
 async def _until_demoted(rig, node, since):

@@ -3,9 +3,11 @@
 SIGUSR2 steps the clock from ahead to behind, or back.
 """
 
+import inspect
 import os
 import signal
 import sys
+import textwrap
 import time
 from types import SimpleNamespace
 
@@ -71,7 +73,50 @@ def without_mark_check():
     Marks.alive_from = lambda *_: 0
 
 
+def without_epoch_in_a_lease():
+    """A slow load's value joins the epoch in which the load ends."""
+    from pannier_sidecar.fleet.l2.leases import RedisL2
+    from pannier_sidecar.fleet.l2.values import Values
+
+    rewrite(RedisL2.fill, "lease.epoch", "self._follower.epoch")
+    rewrite(Values._decode, "its_epoch == followed", "True")
+
+
+def without_reading_own_entries():
+    """The follower leaves this sidecar's entries to its writer, which may have given up on them."""
+    from pannier_sidecar.fleet.log.follower import Follower
+
+    is_own = """entry.data.startswith(self._own_prefix) and b'"confirm":' not in entry.data"""
+    rewrite(Follower._apply_one, "entry.nonce in self.recent.unread", is_own)
+
+
+def without_ordering_a_batch():
+    """A batch's token is that of the script that was sent last, whichever ran last."""
+    from pannier_sidecar.fleet.log.writer import Writer
+
+    rewrite(Writer._write, "sorted(appended, key=lambda each: each.entry.position)", "appended")
+
+
+def without_provisional_values():
+    """A value that was loaded while Redis was away lasts like any other."""
+    from pannier_sidecar.cache.read.admission import judge
+
+    rewrite(judge, "entry.recheck_at = NEVER", "pass")
+
+
+def rewrite(function, old, new):
+    """Replaces a piece of the function's source, for all of its callers."""
+    source, scope = textwrap.dedent(inspect.getsource(function)), {}
+    assert source.count(old) == 1, f"{function.__qualname__} no longer has {old!r}"
+    exec(source.replace(old, new), function.__globals__, scope)
+    function.__code__ = scope[function.__name__].__code__
+
+
 SAFEGUARDS = {
+    "epoch in a lease": without_epoch_in_a_lease,
+    "reading own entries": without_reading_own_entries,
+    "ordering a batch": without_ordering_a_batch,
+    "provisional values": without_provisional_values,
     "mark check": without_mark_check,
     "lease check": without_lease_check,
     "flight revocation": without_flight_revocation,

@@ -52,7 +52,14 @@ def show(violations, *, in_full):
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos.matrix", description=__doc__)
 parser.add_argument("--sites", nargs="+", choices=SITES, default=SITES)
-parser.add_argument("--faults", nargs="+", choices=FAULT_NAMES, default=FAULT_NAMES, metavar="NAME")
+parser.add_argument(
+    "--faults",
+    nargs="+",
+    choices=FAULT_NAMES,
+    default=FAULT_NAMES,
+    metavar="NAME",
+    help="of %(choices)s",
+)
 parser.add_argument("--cells", default="", help="a regular expression, such as ^load/tag/")
 parser.add_argument("--commit", help="run the sidecar of this commit, and not the working tree's")
 parser.add_argument("--verbose", action="store_true", help="say how each promise was broken")

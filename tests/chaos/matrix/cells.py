@@ -20,7 +20,7 @@ from tests.chaos.judge import Terms
 from tests.chaos.workloads import ReadThrough
 from tests.support.origin import Gate
 
-CHANGES = "nothing", "key", "tag", "all", "version", "another-tag"
+CHANGES = "nothing", "key", "tag", "all", "all-copies", "version", "another-tag"
 BEFORE = "changed-before-the-fault"
 AFTER = "changed-after-the-fault"
 BEGUN_WITHIN = "begun-and-changed-within-the-fault"
@@ -127,11 +127,10 @@ class Cell:
         if reply is not None and reply.consistency_token:
             self._token, self._after = reply.consistency_token, after
 
-    async def _try(self, method, **fields):
+    async def _try(self, method, pod, **fields):
+        """Makes a call that promises nothing, and so is not recorded."""
         with suppress(grpc.RpcError):
-            return await self.pod.sidecar.call(
-                method, PATIENCE, namespace=self.space.name, **fields
-            )
+            await pod.sidecar.call(method, PATIENCE, namespace=self.space.name, **fields)
 
 
 class Copy(Cell):
@@ -165,6 +164,7 @@ class Copy(Cell):
             "key": (("key", key), {"keys": [key]}),
             "tag": (("tag", key), {"tags": [key]}),
             "all": (EVERYTHING, {"all": True}),
+            "all-copies": (EVERYTHING, {"all": True, "copies_only": True}),
             "version": (("key", key), {"keys": [key], "min_versions": {key: NEW_VERSION}}),
             "another-tag": (("tag", f"not {key}"), {"tags": [f"not {key}"]}),
         }[kind]
@@ -249,7 +249,7 @@ class Lease(Copy):
     async def end(self):
         if self._lease:
             self._note_end_of_load(self._record)
-            await self._try("Fill", key=self.key, lease=self._lease, record=self._record)
+            await self._try("Fill", self.pod, key=self.key, lease=self._lease, record=self._record)
 
 
 class SetAsOf(Copy):
@@ -262,7 +262,7 @@ class SetAsOf(Copy):
     async def end(self):
         if self._as_of:
             self._note_end_of_load(self._record)
-            await self._try("Set", key=self.key, record=self._record, as_of=self._as_of)
+            await self._try("Set", self.pod, key=self.key, record=self._record, as_of=self._as_of)
 
 
 class PlainSet(Copy):
@@ -322,6 +322,8 @@ class Original(Cell):
         elif kind == "another-tag":
             call = self.space.new_call(pod, "tag", f"not {self.key}", [])
             await self.space.perform(pod, call)
+        elif kind == "all-copies":
+            await self._try("Invalidate", pod, all=True, copies_only=True)
         elif kind != "nothing":
             await self._perform(pod, kind, wait_for_fleet=self.place.timing == BEFORE)
 
@@ -373,7 +375,9 @@ class Default(Original):
 
     async def end(self):
         if self._lease:
-            await self._try("Fill", key=self.key, lease=self._lease, record={"value": DEFAULT})
+            await self._try(
+                "Fill", self.pod, key=self.key, lease=self._lease, record={"value": DEFAULT}
+            )
 
 
 ACTIVITIES = {
@@ -422,7 +426,7 @@ def cells_at(chosen, rig, prefix):
         kind = ACTIVITIES[place.activity]
         # Cells share a namespace only if its `all` and its tags reach them at the same moments.
         words = [kind.space_type.__name__, kind.write_mode or "aside", place.change]
-        if place.change == "all":
+        if place.change.startswith("all"):
             words += TIMINGS.index(place.timing), place.changer
         name = "-".join(map(str, words)).lower()
         if name not in spaces:

@@ -55,6 +55,14 @@ class Round(Rig):
     detection = NEVER_MS / 1000
     redis_timeout = 2
 
+    def __init__(self, world, kind, seed):
+        super().__init__(world, kind, seed)
+        self.cells = []
+        """Those that have been played. Some need a fault that lasts."""
+        self._at_gates = []
+        self._wire_calls, self._read_backs = {}, []
+        self._late_holds = []
+
     @classmethod
     async def play(cls, site, fault, *, only="", without="", version=WORKING_TREE):
         """Returns the finished round. `only` is a pattern that the cells' places must match."""
@@ -79,7 +87,6 @@ class Round(Rig):
         await self._send_and_hold([cell for cell in waiting if cell.place.is_on_the_wire])
         await _each(map(self._change, self._timed(BEFORE)))
         self.begin_outage(self.pods)
-        await self.on_strike()
 
     async def meanwhile(self):
         # One after the other, or a load that is to end could share its batch with one that waits.
@@ -92,12 +99,15 @@ class Round(Rig):
     async def replace_primary(self, node):
         await self.redis.promote_replica(node)
 
-    async def on_strike(self):
-        """A fault in the pods replaces it, to come on top of one in Redis."""
-
-    async def on_wire_failed(self):
+    async def time_out_wire(self):
         """Returns once pod b has given up on its held requests."""
         await asyncio.gather(*self._wire_calls.values())
+
+    async def end_into_a_hold(self):
+        """Opens pod a's gates early, and holds what it then sends to Redis past its timeout."""
+        a, port = self.pods[0], self.a_primary().public_port
+        self._late_holds.append(self.redis.network.hold(a.name, b"/changed-", port))
+        await self._open_gates()
 
     async def step_wire(self):
         """Delivers one round trip of the held requests, while pod c hears nothing from Redis.
@@ -133,9 +143,7 @@ class Round(Rig):
             log = self.redis.primary()
             self._prefix = next(tag for tag in hash_tags if self.redis.primary(tag) is not log)
         self._all_cells, self.source.workloads = cells_at(chosen, self, self._prefix)
-        # Those that have been played. The rest need a fault that lasts.
         self.cells = [cell for cell in self._all_cells if cell.place.timing in (BEFORE, AFTER)]
-        self.paused, self._wire_calls, self._read_backs = [], {}, []
         await self._start_pods([version] * 3, without)
         for pod in self.pods:
             self.world.callback(asyncio.create_task(pod.follow_retries()).cancel)
@@ -156,8 +164,7 @@ class Round(Rig):
         await _each(map(self._change, self._timed(AFTER, ENDED_WITHIN)))
         await self._read_before_the_gates_open()
         await self._release_wire()
-        waiting = self._timed(BEFORE, AFTER, BEGUN_WITHIN)
-        await _each(self._end(cell) for cell in waiting if not cell.place.is_on_the_wire)
+        await self._open_gates()
         await eventually(lambda: not any(pod.unrecorded for pod in self.pods))
         # Twice, since a write that failed shows on one pod first, and the others then have D.
         for _ in range(2):
@@ -176,13 +183,19 @@ class Round(Rig):
 
     async def _begin(self, cell, pod):
         cell.pod = pod
+        if not cell.place.is_on_the_wire:
+            self._at_gates.append(cell)
         await cell.begin()
 
     async def _change(self, cell):
         is_own = cell.place.changer == "by-the-same-pod"
         await cell.change(cell.pod if is_own else self._living()[-1])
 
+    async def _open_gates(self):
+        await _each(map(self._end, list(self._at_gates)))
+
     async def _end(self, cell):
+        self._at_gates.remove(cell)
         await cell.end()
         await self._read_back(cell)
 
@@ -230,7 +243,8 @@ class Round(Rig):
     async def _release_wire(self):
         while self._is_wire_held() and self._hold.caught.is_set():
             await self.step_wire()
-        await self._hold.deliver()
+        for hold in self._hold, *self._late_holds:
+            await hold.deliver()
         await asyncio.gather(*self._read_backs)
         await self._reach_fleet(self.pods[1])
         self._wire_outage.ended = monotonic()
@@ -249,7 +263,7 @@ class Round(Rig):
         return [cell for cell in self.cells if cell.place.timing in timings]
 
     def _living(self):
-        return [pod for pod in self.pods if pod.is_up.is_set() and pod not in self.paused]
+        return [pod for pod in self.pods if pod.is_up.is_set()]
 
     def _is_wire_held(self):
         return not all(call.done() for call in self._wire_calls.values())
@@ -279,14 +293,21 @@ async def no_fault(rig):
 async def deliver_late(rig):
     """The held requests time out, and reach Redis after the pod's next ones."""
     await rig.lead_up()
-    await rig.on_wire_failed()
+    await rig.time_out_wire()
 
 
 async def deliver_the_second_trip_late(rig):
     """A call on a value with tags changes it only in a later round trip."""
     await rig.lead_up()
     await rig.step_wire()
-    await rig.on_wire_failed()
+    await rig.time_out_wire()
+
+
+async def deliver_the_fills_late(rig):
+    """The same for the requests that end pod a's loads, leases and writes."""
+    await rig.lead_up()
+    await rig.end_into_a_hold()
+    await rig.time_out_wire()
 
 
 async def stall_redis(rig):
@@ -303,11 +324,9 @@ async def pause_a_pod(rig):
     await rig.lead_up()
     rig.begin_outage([pod], is_their_own=True)
     pod.sidecar.freeze()
-    rig.paused.append(pod)
     originals = [cell for cell in rig.cells if _has_originals(cell.space) and cell.is_cached]
     reading = asyncio.create_task(rig.read([pod], originals, is_redis_healthy=True))
     await asyncio.sleep(rig.delay)
-    rig.paused.remove(pod)
     pod.sidecar.thaw()
     await reading
 
@@ -322,17 +341,17 @@ async def kill_the_busy_pods(rig):
 
 async def stop_a_pod_in_a_clean_restart(rig):
     """It cannot leave the fleet, and so misses the roll call."""
-    rig.meanwhile = lambda: _replace(rig, rig.pods[2], gracefully=True)
-    await faults.restart_cleanly(rig)
+    await rig.lead_up()
+    async with faults.shut_down(rig.a_primary()):
+        await _replace(rig, rig.pods[2], gracefully=True)
 
 
 async def kill_a_pod_before_a_loss(rig):
     """It misses the roll call, and its successor remembers nothing from before the lost writes."""
-    rig.on_strike = lambda: _replace(rig, rig.pods[2], gracefully=False)
-    has_replicas = rig.kind != "standalone"
-    await (faults.fail_over_to_a_lagging_replica if has_replicas else faults.restart_from_snapshot)(
-        rig
-    )
+    lost = faults.lost_in_a_restart if rig.kind == "standalone" else faults.lost_in_a_failover
+    async with lost(rig):
+        await rig.lead_up()
+        await _replace(rig, rig.pods[2], gracefully=False)
 
 
 async def _take_down(rig, pods, *, gracefully):
@@ -352,6 +371,7 @@ _ANYWHERE = [
     *faults.EVICTIONS,
     deliver_late,
     deliver_the_second_trip_late,
+    deliver_the_fills_late,
     stall_redis,
     faults.restart_cleanly,
     faults.restart_from_snapshot,
