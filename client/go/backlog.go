@@ -1,16 +1,13 @@
 package pannier
 
 import (
-	"cmp"
-	"maps"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 )
 
 const (
-	// maxBacklogBytes is about 25,000 short keys.
+	// maxBacklogBytes is about 25,000 short keys, for each sort of entry.
 	maxBacklogBytes = 4 << 20
 	// entryOverheadBytes is for an entry's struct and its place in the map.
 	entryOverheadBytes = 150
@@ -24,11 +21,18 @@ const (
 	namespaceTarget
 )
 
+// A scope is what the targets of one request have in common.
+type scope struct {
+	namespace string
+	// copiesOnly spares originals.
+	copiesOnly bool
+}
+
 // A target is one thing to invalidate.
 type target struct {
-	namespace string
-	kind      targetKind
-	text      string
+	scope
+	kind targetKind
+	text string
 }
 
 func (t target) weight() int { return len(t.text) + entryOverheadBytes }
@@ -41,13 +45,20 @@ type entry struct {
 }
 
 // A backlog has the invalidations that a client still owes its sidecar, bounded in bytes.
+//
+// A caller's invalidation ends originals too, so nothing can stand in for it. What a failed Set
+// leaves is copies only, and All for copies stands in for any number of those. The two sorts have
+// their own entries and their own room, so neither weakens the other or crowds it out.
 type backlog struct {
 	// changes counts additions, so that a read can tell with no lock that nothing is due.
 	changes atomic.Uint64
 
 	mu      sync.Mutex
 	entries map[target]kept
-	bytes   int
+	// bytes is by copiesOnly.
+	bytes map[bool]int
+	// warnedOf has the namespaces that have found no room since the backlog was last empty.
+	warnedOf map[string]bool
 	// isWatched is whether a goroutine is sending the entries.
 	isWatched bool
 }
@@ -59,19 +70,38 @@ type kept struct {
 	heldBy *connection
 }
 
-// add returns true if the caller must start the goroutine that sends the entries.
-func (b *backlog) add(entries []*entry, heldBy *connection) (needsWatcher bool) {
+// An addition is what came of adding entries.
+type addition struct {
+	// foundRoom is false if some entry was not kept.
+	foundRoom bool
+	// needsWarning is true for the first such addition of a namespace in an outage.
+	needsWarning bool
+	// needsWatcher is true if the caller must start the goroutine that sends the entries.
+	needsWatcher bool
+}
+
+// add takes entries of one namespace.
+func (b *backlog) add(entries []*entry, heldBy *connection) addition {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	added := addition{foundRoom: true, needsWatcher: !b.isWatched}
 	for _, e := range entries {
-		b.put(*e, heldBy)
+		if b.hasRoom(e.target) {
+			b.put(*e, heldBy)
+		} else {
+			added.foundRoom = false
+		}
+		if b.bytes[true] > maxBacklogBytes {
+			b.tradeCopies()
+		}
 	}
-	if b.bytes > maxBacklogBytes {
-		b.shrink()
+	if namespace := entries[0].namespace; !added.foundRoom {
+		b.put(allCopiesOf(namespace), nil)
+		added.needsWarning, b.warnedOf[namespace] = !b.warnedOf[namespace], true
 	}
 	b.changes.Add(1)
-	needsWatcher, b.isWatched = !b.isWatched, true
-	return needsWatcher
+	b.isWatched = true
+	return added
 }
 
 // stopWatching returns true if nothing is left, and the goroutine must then end.
@@ -88,17 +118,17 @@ func (b *backlog) isEmpty() bool {
 	return len(b.entries) == 0
 }
 
-// list returns the entries that a sidecar holds, or those that it does not, by namespace.
-func (b *backlog) list(conn *connection, held bool) map[string][]*entry {
+// list returns the entries that a sidecar holds, or those that it does not, by scope.
+func (b *backlog) list(conn *connection, held bool) map[scope][]*entry {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	byNamespace := map[string][]*entry{}
+	byScope := map[scope][]*entry{}
 	for _, k := range b.entries {
 		if (k.heldBy == conn) == held {
-			byNamespace[k.namespace] = append(byNamespace[k.namespace], k.entry)
+			byScope[k.scope] = append(byScope[k.scope], k.entry)
 		}
 	}
-	return byNamespace
+	return byScope
 }
 
 func (b *backlog) hold(entries []*entry, conn *connection) {
@@ -119,15 +149,23 @@ func (b *backlog) settle(entries []*entry) {
 			b.remove(e.target)
 		}
 	}
+	if len(b.entries) == 0 {
+		clear(b.warnedOf)
+	}
+}
+
+func (b *backlog) hasRoom(t target) bool {
+	_, isKept := b.entries[t]
+	return t.copiesOnly || t.kind == namespaceTarget || isKept || b.bytes[false]+t.weight() <= maxBacklogBytes
 }
 
 func (b *backlog) put(e entry, heldBy *connection) {
 	if b.entries == nil {
-		b.entries = map[target]kept{}
+		b.entries, b.bytes, b.warnedOf = map[target]kept{}, map[bool]int{}, map[string]bool{}
 	}
 	e.text = strings.Clone(e.text) // It may be a part of a much larger string.
 	if earlier, ok := b.entries[e.target]; !ok {
-		b.bytes += e.weight()
+		b.bytes[e.copiesOnly] += e.weight()
 	} else if earlier.minVersion > e.minVersion {
 		e.minVersion = earlier.minVersion
 		if earlier.heldBy != heldBy {
@@ -139,26 +177,28 @@ func (b *backlog) put(e entry, heldBy *connection) {
 
 func (b *backlog) remove(t target) {
 	delete(b.entries, t)
-	b.bytes -= t.weight()
+	b.bytes[t.copiesOnly] -= t.weight()
 }
 
-// shrink trades keys and tags for their whole namespace, until half of the room is free. The
-// fullest namespace goes first. Keys with a minimum version go last, since invalidating their
-// namespace does not keep a lagging origin's version out.
-func (b *backlog) shrink() {
-	counts := map[string]int{}
+// tradeCopies trades the fullest namespace's copies-only keys for all of its copies.
+func (b *backlog) tradeCopies() {
+	var fullest scope
+	weights := map[scope]int{}
 	for t := range b.entries {
-		counts[t.namespace]++
-	}
-	for _, k := range slices.SortedFunc(maps.Values(b.entries), func(x, y kept) int {
-		return cmp.Or(
-			cmp.Compare(min(x.minVersion, 1), min(y.minVersion, 1)),
-			cmp.Compare(counts[y.namespace], counts[x.namespace]),
-		)
-	}) {
-		if b.bytes > maxBacklogBytes/2 && k.kind != namespaceTarget {
-			b.put(entry{target: target{namespace: k.namespace, kind: namespaceTarget}}, nil)
-			b.remove(k.target)
+		if t.copiesOnly {
+			if weights[t.scope] += t.weight(); weights[t.scope] > weights[fullest] {
+				fullest = t.scope
+			}
 		}
 	}
+	for t := range b.entries {
+		if t.scope == fullest {
+			b.remove(t)
+		}
+	}
+	b.put(allCopiesOf(fullest.namespace), nil)
+}
+
+func allCopiesOf(namespace string) entry {
+	return entry{target: target{scope{namespace, true}, namespaceTarget, ""}}
 }

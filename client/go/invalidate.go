@@ -36,12 +36,14 @@ func (n *Namespace[T]) Delete(ctx context.Context, keys ...string) error {
 }
 
 // Invalidate succeeds when the sidecar has recorded the change. After any error but
-// [ErrInvalidRequest], a cancelled context included, the client keeps it and sends it later.
+// [ErrInvalidRequest], a cancelled context included, the client keeps it and sends it later,
+// unless the error says that it was not kept.
 func (n *Namespace[T]) Invalidate(ctx context.Context, change Invalidation) (Receipt, error) {
 	if err := change.check(n.name); err != nil {
 		return Receipt{}, err
 	}
-	c, entries := n.client, change.entries(n.name)
+	c, where := n.client, scope{namespace: n.name}
+	entries := change.entries(where)
 	if len(entries) == 0 || c.isOff() {
 		return Receipt{}, nil
 	}
@@ -49,7 +51,7 @@ func (n *Namespace[T]) Invalidate(ctx context.Context, change Invalidation) (Rec
 	response, heldBy, err := c.invalidate(ctx, entries, change.WaitForFleet)
 	if err != nil {
 		if !errors.Is(err, ErrInvalidRequest) {
-			c.keep(n.name, change, heldBy)
+			err = c.keep(where, change, heldBy, err)
 		}
 		return Receipt{}, err
 	}
@@ -87,7 +89,7 @@ func (c *Client) invalidate(
 	return response, heldBy, unrecorded
 }
 
-// invalidate sends entries of one namespace in one request.
+// invalidate sends entries of one scope in one request.
 func (conn *connection) invalidate(
 	ctx context.Context, entries []*entry, waitForFleet bool,
 ) (*pb.InvalidateResponse, error) {
@@ -95,7 +97,8 @@ func (conn *connection) invalidate(
 		return nil, fmt.Errorf("%w: a key or tag is past limits.max_message_bytes", ErrInvalidRequest)
 	}
 	request := &pb.InvalidateRequest{
-		Namespace: entries[0].namespace, WaitForFleet: waitForFleet, MinVersions: map[string]uint64{},
+		Namespace: entries[0].namespace, CopiesOnly: entries[0].copiesOnly,
+		WaitForFleet: waitForFleet, MinVersions: map[string]uint64{},
 	}
 	for _, e := range entries {
 		switch e.kind {
@@ -133,16 +136,16 @@ func (change Invalidation) check(namespace string) error {
 	return checkText(slices.Concat(change.Keys, change.Tags, []string{namespace})...)
 }
 
-func (change Invalidation) entries(namespace string) []*entry {
+func (change Invalidation) entries(where scope) []*entry {
 	var entries []*entry
 	for _, key := range change.Keys {
-		entries = append(entries, &entry{target{namespace, keyTarget, key}, change.MinVersions[key]})
+		entries = append(entries, &entry{target{where, keyTarget, key}, change.MinVersions[key]})
 	}
 	for _, tag := range change.Tags {
-		entries = append(entries, &entry{target: target{namespace, tagTarget, tag}})
+		entries = append(entries, &entry{target: target{where, tagTarget, tag}})
 	}
 	if change.All {
-		entries = append(entries, &entry{target: target{namespace, namespaceTarget, ""}})
+		entries = append(entries, &entry{target: target{where, namespaceTarget, ""}})
 	}
 	return entries
 }

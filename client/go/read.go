@@ -31,6 +31,8 @@ type Reply[T any] struct {
 	Version uint64
 	// AsOf is the moment of a miss. Pass it to the Set that follows, with [AsOf].
 	AsOf uint64
+	// Unsure marks a miss for which the sidecar could not ask Redis. The key may have a value.
+	Unsure bool
 }
 
 type tokenKey struct{}
@@ -65,7 +67,9 @@ func (n *Namespace[T]) Read(ctx context.Context, key string) (reply Reply[T], er
 			return Reply[T]{}, err
 		}
 	}
-	return Reply[T]{reply.Value, isFound(response), response.Stale, response.Version, response.AsOf}, nil
+	return Reply[T]{
+		reply.Value, isFound(response), response.Stale, response.Version, response.AsOf, response.Unsure,
+	}, nil
 }
 
 // GetMany returns the keys that were found. If some fail, a [*PartialError] comes with the rest.

@@ -3,6 +3,7 @@ package pannier
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -16,21 +17,33 @@ const (
 	repeatInterval = 2 * time.Second
 	// lastTry is how long Close waits for the sidecar.
 	lastTry = 2 * time.Second
+
+	notKept = "an invalidation was not kept, since too many are waiting: the namespace's copies " +
+		"will be dropped instead, but an original that it named may stay"
 )
 
 // keep takes an invalidation that may not have been recorded. Whoever is about to read sends it
-// first, and a goroutine sends it if nobody does.
-func (c *Client) keep(namespace string, change Invalidation, heldBy *connection) {
-	if c.backlog.add(change.entries(namespace), heldBy) {
+// first, and a goroutine sends it if nobody does. It returns the call's error, which says so if the
+// invalidation found no room.
+func (c *Client) keep(where scope, change Invalidation, heldBy *connection, err error) error {
+	added := c.backlog.add(change.entries(where), heldBy)
+	if added.needsWatcher {
 		go c.watchBacklog()
 	}
 	// The backlog comes first, so that a read which starts from here on cannot bring a copy back.
 	if change.All || len(change.Tags) > 0 {
 		c.near.clear()
 	} else {
-		c.near.drop(namespace, change.Keys)
+		c.near.drop(where.namespace, change.Keys)
 	}
 	c.localLoads.forget()
+	if added.needsWarning {
+		c.warn(notKept, where.namespace, err)
+	}
+	if !added.foundRoom {
+		return fmt.Errorf("%w; in %q, %s", err, where.namespace, notKept)
+	}
+	return err
 }
 
 func (c *Client) watchBacklog() {
@@ -70,8 +83,8 @@ func (c *Client) sendBacklog(ctx context.Context, conn *connection) error {
 	return nil
 }
 
-func (c *Client) resend(ctx context.Context, conn *connection, byNamespace map[string][]*entry) error {
-	for _, entries := range byNamespace {
+func (c *Client) resend(ctx context.Context, conn *connection, byScope map[scope][]*entry) error {
+	for _, entries := range byScope {
 		for part := range split(entries, conn.limits, sizeOfEntry) {
 			if err := c.resendPart(ctx, conn, part); err != nil {
 				return err

@@ -82,7 +82,7 @@ type SetResult struct {
 }
 
 // Set writes a key, as the namespace's write mode says. A Set that is neither carried out nor
-// refused is kept as an invalidation, since its key may hold an old value.
+// refused is kept as an invalidation, since its key may hold an old copy. An original stays.
 func (n *Namespace[T]) Set(ctx context.Context, key string, value T, options ...Option) (SetResult, error) {
 	if err := checkText(n.name, key); err != nil {
 		return SetResult{}, err
@@ -116,7 +116,8 @@ func (c *Client) set(ctx context.Context, request *pb.SetRequest) (response *pb.
 		return err
 	})
 	if err != nil && !isRefusal(err) {
-		c.keep(request.Namespace, Invalidation{Keys: []string{request.Key}}, nil)
+		where := scope{namespace: request.Namespace, copiesOnly: true}
+		err = c.keep(where, Invalidation{Keys: []string{request.Key}}, nil, err)
 	}
 	return response, err
 }

@@ -5,17 +5,17 @@ Sent any earlier, they would let another reader cache the old row again before t
 
 import inspect
 import itertools
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from pannier.errors import InvalidRequest
 from pannier.io.runtime import Runtime, finish
 from pannier.moments import Wait
-from pannier.values import names_of
+from pannier.values import CallKey, names_of
 
 # A COMMIT that got no answer may still take effect, so its invalidations are sent again after
-# these numbers of ticks.
+# these numbers of ticks. The repeats are for copies of the old rows, and spare later originals.
 REPEAT_TICK_SECONDS = 1.0
 REPEAT_AT_TICKS = (1, 2, 4, 8, 16, 32)
 
@@ -33,12 +33,14 @@ class Deferred:
         tags: Iterable[str] = (),
         all: bool = False,
         wait_for_fleet: bool = False,
+        copies_only: bool = False,
     ) -> None:
         self.namespace = namespace
         self.keys = names_of(key for group in keys for key in names_of(group))
         self.tags = names_of(tags)
         self.all = all
         self.wait_for_fleet = wait_for_fleet
+        self.copies_only = copies_only
         self.is_async = inspect.iscoroutinefunction(namespace.invalidate)
         if not (keys or self.tags or all):
             raise InvalidRequest("nothing to invalidate: give keys, tags or all")
@@ -46,11 +48,23 @@ class Deferred:
             raise InvalidRequest("a key or tag is empty")
 
     async def send(self) -> None:
+        if self.copies_only:
+            await self.namespace._invalidate_copies(self.keys, all=self.all)
+            return
         sending = self.namespace.invalidate(
             self.keys, tags=self.tags, all=self.all, wait_for_fleet=self.wait_for_fleet
         )
         if self.is_async:
             await sending
+
+    def repeats(self) -> Iterator["Deferred"]:
+        """What to send again while its commit is in doubt. A tag cannot spare originals."""
+        # A cached call's key stands for a tag too.
+        calls = [key for key in self.keys if type(key) is CallKey]
+        if calls or self.tags:
+            yield Deferred(self.namespace, (calls,), self.tags)
+        if self.keys or self.all:
+            yield Deferred(self.namespace, (self.keys,), all=self.all, copies_only=True)
 
 
 def send_after_commit(due: Sequence[Deferred], wait: Wait | None) -> None:
@@ -64,7 +78,7 @@ def send_after_unanswered_commit(due: Sequence[Deferred], wait: Wait | None) -> 
     async def send_and_repeat() -> None:
         by_runtime: dict[Runtime, list[Deferred]] = {}
         for deferred in due:
-            by_runtime.setdefault(deferred.namespace._link.runtime, []).append(deferred)
+            by_runtime.setdefault(deferred.namespace._link.runtime, []).extend(deferred.repeats())
         for runtime, group in by_runtime.items():
             _repeat(runtime, group)
         with suppress(Exception):

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from pannier.errors import InvalidRequest, LimitExceeded, Unavailable, Unreachable
+from pannier.backlog import NOT_KEPT
+from pannier.errors import InvalidRequest, LimitExceeded, PannierError, Unavailable, Unreachable
 from pannier.link import split_names
 from pannier.reading import Reading
 from pannier.v1 import cache_pb2 as pb
@@ -24,7 +25,8 @@ class Invalidating(Reading[T]):
     ) -> Receipt:
         """Removes keys, tags or everything. If it returns, every part was recorded.
 
-        If it raises for want of a sidecar or Redis, the client keeps it and sends it later.
+        If it raises for want of a sidecar or Redis, the client keeps it and sends it later,
+        unless the error says that it was not kept.
         """
         key_list = names_of(key for group in keys for key in names_of(group))
         tag_list, versions = names_of(tags), min_versions or {}
@@ -44,6 +46,16 @@ class Invalidating(Reading[T]):
             wait_for_fleet=wait_for_fleet,
             min_versions=versions,
         )
+        return await self._send_or_keep(request, timeout)
+
+    async def _invalidate_copies(
+        self, keys: Iterable[str], *, all: bool = False, timeout: float | None = None
+    ) -> None:
+        """Invalidates what may be old, and spares originals. It is for a doubt of our own."""
+        request = pb.InvalidateRequest(namespace=self.name, keys=keys, all=all, copies_only=True)
+        await self._send_or_keep(request, timeout)
+
+    async def _send_or_keep(self, request: pb.InvalidateRequest, timeout: float | None) -> Receipt:
         self._link.local_loads.forget()
         resender = self._link.resender
         reconnects = resender.backlog.reconnects
@@ -52,9 +64,11 @@ class Invalidating(Reading[T]):
         except InvalidRequest:
             raise
         except BaseException as error:
-            entries = resender.keep(self._link, request)
+            entries, found_room = resender.keep(self._link, request)
             if type(error) is Unavailable:
                 resender.backlog.hold(entries, reconnects)
+            if not found_room and isinstance(error, PannierError):
+                error.args = (f"{error}; {NOT_KEPT % self.name}",)
             raise
         reply = pb.InvalidateResponse.FromString(answer)
         return Receipt(
@@ -65,7 +79,7 @@ class Invalidating(Reading[T]):
         )
 
     async def _change(self, method: str, request: pb.SetRequest, timeout: float | None) -> bytes:
-        """Sends a Set. If a writer's gets no answer, its key may hold an old value."""
+        """Sends a Set. If a writer's gets no answer, its key may hold an old copy."""
         self._link.local_loads.forget()
         try:
             return await self._link.call(method, request.SerializeToString(), timeout)
@@ -73,11 +87,12 @@ class Invalidating(Reading[T]):
             raise
         except BaseException:
             if request.from_writer or not request.as_of:
-                self._invalidate_later(request.key)
+                self._invalidate_later(request.key, copies_only=True)
             raise
 
-    def _invalidate_later(self, key: str) -> None:
-        self._link.resender.keep(self._link, pb.InvalidateRequest(namespace=self.name, keys=[key]))
+    def _invalidate_later(self, key: str, *, copies_only: bool) -> None:
+        request = pb.InvalidateRequest(namespace=self.name, keys=[key], copies_only=copies_only)
+        self._link.resender.keep(self._link, request)
 
     async def _send_in_parts(self, whole: pb.InvalidateRequest, timeout: float | None) -> bytes:
         parts, unrecorded = [whole], None
@@ -101,7 +116,9 @@ def _split(whole: pb.InvalidateRequest, limits: pb.DescribeResponse) -> list[pb.
     for names in split_names([*whole.keys, *whole.tags], limits, copies=2 if versions else 1):
         keys, tags = names[:keys_left], names[keys_left:]
         keys_left -= len(keys)
-        part = pb.InvalidateRequest(namespace=whole.namespace, keys=keys, tags=tags)
+        part = pb.InvalidateRequest(
+            namespace=whole.namespace, keys=keys, tags=tags, copies_only=whole.copies_only
+        )
         if versions:
             part.min_versions.update({key: versions[key] for key in keys if key in versions})
         parts.append(part)

@@ -248,7 +248,7 @@ def _decode_each(
 
 def _reply_of(reply: pb.GetResponse) -> Reply[bytes]:
     if reply.outcome == pb.OUTCOME_MISS:
-        return Miss(None, "miss", None, False, 0).at(reply.as_of)
+        return Miss(None, "miss", None, False, 0).at(reply.as_of, unsure=reply.unsure)
     value = reply.value if reply.outcome == FOUND else None
     return Reply(
         value, _OUTCOMES[reply.outcome], _TIERS.get(reply.tier), reply.stale, reply.version

@@ -53,10 +53,11 @@ class Resender:
         self._thread_pid: int | None = None
         forks.register(self)
 
-    def keep(self, link: SidecarLink, request: pb.InvalidateRequest) -> list[Entry]:
+    def keep(self, link: SidecarLink, request: pb.InvalidateRequest) -> tuple[list[Entry], bool]:
+        """Returns what `Backlog.add` does."""
         forks.notice()
         self._route = link.address, link.runtime.target
-        entries = self.backlog.add(request)
+        added = self.backlog.add(request)
         # After the backlog has it: a read that starts from here on sends it first.
         keys = None if request.all or request.tags else request.keys
         for each in list(self.links):
@@ -64,7 +65,7 @@ class Resender:
             each.local_loads.forget()
         if self._start_thread():
             time.sleep(0.001)  # The thread gets to its own sleep, where a fork in C is safe.
-        return entries
+        return added
 
     async def send(self, link: SidecarLink, deadline: float, *, with_held: bool = False) -> None:
         """Returns when the sidecar has applied all that was kept before the call."""

@@ -43,14 +43,20 @@ class Reply(NamedTuple, Generic[T]):
         """The moment of a miss, to pass to `set`. It is 0 for any other outcome."""
         return getattr(self, "_as_of", 0)
 
+    @property
+    def unsure(self) -> bool:
+        """For a miss: the sidecar could not ask Redis, so the key may have a value all the same."""
+        return getattr(self, "_unsure", False)
+
 
 class Miss(Reply[Any]):
-    """A Reply that has room for its moment."""
+    """A Reply that has room for what only a miss has."""
 
     _as_of = 0
+    _unsure = False
 
-    def at(self, moment: int) -> Self:
-        self._as_of = moment
+    def at(self, moment: int, *, unsure: bool) -> Self:
+        self._as_of, self._unsure = moment, unsure
         return self
 
 

@@ -63,7 +63,7 @@ class Writing(Invalidating[T]):
         reply = pb.SetResponse.FromString(await self._change("Set", request, timeout))
         if is_dirty:
             # Until the commit, another reader can cache the value that this one was to replace.
-            view.defer(Deferred(self, (key,)))
+            view.defer(Deferred(self, (key,), copies_only=True))
         return SetResult(reply.applied and not is_dirty, reply.consistency_token)
 
     async def _prewarm(

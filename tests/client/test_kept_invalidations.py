@@ -190,7 +190,7 @@ async def test_a_refused_name_takes_no_other_with_it(world, origin, connect, no_
     assert sum("was refused" in record.message for record in caplog.records) == 4
 
 
-async def test_past_the_bound_the_namespace_is_kept(world, origin, connect):
+async def test_past_the_bound_the_namespaces_copies_are_dropped(world, origin, connect):
     sidecar, proxy = await Route().start(world, origin)
     things = connect(proxy, **HASTY)
     proxy.cut()
@@ -200,16 +200,32 @@ async def test_past_the_bound_the_namespace_is_kept(world, origin, connect):
     await eventually(lambda: not things.client._link.resender.backlog)
 
 
+async def test_a_failed_authoritative_set_leaves_the_old_value(world, connect):
+    route = Route()
+    route.port = free_port()
+    await world.sidecar(listen=[f"127.0.0.1:{route.port}"])
+    proxy = await world.proxy(route)
+    things = connect(proxy, **HASTY)
+    await things.set("session", b"old", authoritative=True)
+    proxy.cut()
+    await fail(things.set("session", b"new", authoritative=True))
+    proxy.restore()
+    assert await things.get("session") == b"old"
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_backlog_stays_bounded_and_covers_all_that_is_owed(seed, monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_BYTES", 8000)
+    monkeypatch.setattr(backlog, "MAX_BYTES", 4000)
     rng, kept, owed, sending = random.Random(seed), backlog.Backlog(), {}, []
     for step in range(300):
         draw = rng.random()
         if draw < 0.7:
             namespace, keys = rng.choice("ab"), [str(rng.randrange(60)) for _ in "123"]
-            kept.add(pb.InvalidateRequest(namespace=namespace, keys=keys))
-            owed |= {(namespace, key): step for key in keys}
+            copies_only = rng.random() < 0.5
+            request = pb.InvalidateRequest(namespace=namespace, keys=keys, copies_only=copies_only)
+            _, found_room = kept.add(request)
+            assert found_room or not copies_only
+            owed |= {(namespace, key, copies_only or not found_room): step for key in keys}
         elif draw < 0.8:
             sending += [(step, kept.reconnects, part) for part in kept.due(with_held=True)]
         elif draw < 0.85:
@@ -221,11 +237,17 @@ def test_a_backlog_stays_bounded_and_covers_all_that_is_owed(seed, monkeypatch):
                 continue
             kept.settle(entries)
             sent = backlog.request_of(entries)
-            for (namespace, key), owed_since in list(owed.items()):
+            assert sent.copies_only or not sent.all
+            for (namespace, key, copies_only), owed_since in list(owed.items()):
                 covered = namespace == sent.namespace and (sent.all or key in sent.keys)
-                if covered and owed_since < sent_at:
-                    del owed[namespace, key]
+                if covered and owed_since < sent_at and (copies_only or not sent.copies_only):
+                    del owed[namespace, key, copies_only]
         names = {*kept.unsent, *kept.held}
-        assert sum(name.weight for name in names) <= 8000
-        for namespace, key in owed:
-            assert {(namespace, "key", key), (namespace, "all", "")} & names
+        for sort in (False, True):
+            keys = [name for name in names if name.copies_only == sort and name.kind == "key"]
+            assert sum(name.weight for name in keys) <= 4000
+        for namespace, key, copies_only in owed:
+            covering = {(namespace, "key", key, False)}
+            if copies_only:
+                covering |= {(namespace, "key", key, True), (namespace, "all", "", True)}
+            assert covering & names

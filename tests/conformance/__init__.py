@@ -5,7 +5,8 @@ Each language has a *driver*, a small program that makes calls on its client as 
 
 A driver reads one JSON object a line on stdin, writes one a line on stdout, and exits when stdin
 ends. Both are UTF-8, a line ends only at a line feed, and it may be megabytes long. Values are
-base64, and null means that there is none. Every field below is always present.
+base64, and null means that there is none. Every field below is always present. The client's
+warnings go to stderr.
 
 A request has an `id`, an `op` and the op's fields. It starts a call, which runs beside the others
 and ends in one reply with that `id`. Every op but `connect` also has a `namespace`.
@@ -13,6 +14,7 @@ and ends in one reply with that `id`. Every op but `connect` also has a `namespa
     op           fields                                 the reply's fields
     connect      address, timeout_ms, connect_wait_ms
     get          key                                    value
+    read         key                                    value, unsure
     get_many     keys                                   values {key: value}, failures {key: error}
     get_or_load  key, tags                              value
     set          key, value, tags

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import subprocess
+import sys
 import threading
 from base64 import b64decode, b64encode
 from contextlib import suppress
@@ -81,10 +82,16 @@ class Application:
     """It outlives each test and its event loop, since some languages are slow to start."""
 
     def __init__(self, command):
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
+        self.log = []
+        """The lines that it has written to stderr."""
         self._ids, self._calls = itertools.count(1), {}
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
+        self._readers = [
+            threading.Thread(target=read, daemon=True) for read in (self._read, self._read_log)
+        ]
+        for reader in self._readers:
+            reader.start()
 
     async def connect(self, sidecar, *, timeout=TIMEOUT, connect_wait=TIMEOUT):
         await self._call(
@@ -96,6 +103,14 @@ class Application:
 
     def get(self, key, namespace=NAMESPACE):
         return self._call("get", _value_in, namespace=namespace, key=key)
+
+    def read(self, key):
+        """Gives the value, and whether a miss is unsure."""
+
+        def result_of(reply):
+            return _value_in(reply), reply["unsure"]
+
+        return self._call("read", result_of, namespace=NAMESPACE, key=key)
 
     def get_many(self, keys):
         """Gives the values that were found, and the failed keys' errors."""
@@ -128,7 +143,8 @@ class Application:
 
     def close(self):
         self._process.kill()
-        self._reader.join()
+        for reader in self._readers:
+            reader.join()
         self._process.communicate()
 
     def _call(self, op, result_of=lambda reply: None, **fields):
@@ -142,6 +158,11 @@ class Application:
             message = json.loads(line)
             find = self._calls.get if message.get("load") else self._calls.pop
             find(message["id"]).receive(message)
+
+    def _read_log(self):
+        for line in self._process.stderr:
+            self.log.append(line.decode(errors="replace"))
+            sys.stderr.write(self.log[-1])
 
 
 async def hold_near(application, sidecar, key):

@@ -64,6 +64,10 @@ class Driver:
     async def get(self, id, namespace, key):
         return {"value": text_of(await namespace.get(key))}
 
+    async def read(self, id, namespace, key):
+        reply = await namespace.read(key)
+        return {"value": text_of(reply.value), "unsure": reply.unsure}
+
     async def get_many(self, id, namespace, keys):
         try:
             found, failures = await namespace.get_many(keys), {}

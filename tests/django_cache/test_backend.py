@@ -226,11 +226,12 @@ def test_long_keys_and_large_integers(cache):
 
 
 @pytest.mark.parametrize("megabytes", [2, 20])
-def test_a_value_that_is_too_large_removes_the_old_one(cache, other, megabytes, caplog):
+def test_a_value_that_is_too_large_removes_only_an_old_copy(cache, other, megabytes, caplog):
     large = b"x" * (megabytes << 20)
-    cache.set("a", "old")
-    assert cache.set_many({"a": large, "b": 1}) == ["a"]
-    assert other.get_many("ab") == {"b": 1}
+    cache.get_or_set("a", "a copy")
+    cache.set("c", "an original")
+    assert cache.set_many({"a": large, "b": 1, "c": large}) == ["a", "c"]
+    assert other.get_many("abc") == {"b": 1, "c": "an original"}
     other.set("a", large)
     assert cache.get_or_set("a", large) == large
     assert not cache.add("a", large)
@@ -315,9 +316,11 @@ def test_an_unknown_namespace_is_no_miss(fleet):
 def test_what_changed_while_the_sidecar_was_away_does_not_come_back(fleet, other, caplog):
     with Sidecar(dict(fleet[0].settings, listen=[f"{fleet[0].address}2"])) as sidecar:
         cache = cache_at(sidecar.address, connect_wait=0)
-        other.set_many(dict.fromkeys("abc", 1))
+        other.clear()
+        other.get_or_set("a", 1)
+        other.set_many(dict.fromkeys("bcs", 1))
         sidecar.stop()
-        cache.set("a", 2)
+        cache.set_many({"a": 2, "s": 2})
         assert cache.delete("b") is cache.touch("c") is cache.add("d", 1) is False
         with pytest.raises(ValueError):
             cache.incr("c")
@@ -325,7 +328,7 @@ def test_what_changed_while_the_sidecar_was_away_does_not_come_back(fleet, other
         assert cache.get_or_set("f", lambda: 3) == 3
         sidecar.start()
         cache.set("d", "of unknown age")
-        assert cache.get_many("abcd") == {"c": 1}
+        assert cache.get_many("abcds") == {"c": 1, "s": 1}
     assert caplog.text.count("a call to the cache 'default' failed") == 1
 
 
@@ -333,7 +336,8 @@ async def test_nothing_raises_and_nothing_old_returns_while_redis_is_away(world,
     proxy = await world.proxy(redis)
     sidecar = await world.sidecar({"url": f"redis://127.0.0.1:{proxy.port}"})
     cache = cache_at(sidecar.address, namespace="things")
-    await cache.aset_many({"a": 1, "b": 1})
+    await cache.aget_or_set("a", 1)
+    await cache.aset("b", 1)
     proxy.cut()
     await sidecar.reaches("cache_redis_connected", 0)
     assert await cache.aset_many({"a": 2}) == ["a"]
@@ -345,25 +349,28 @@ async def test_nothing_raises_and_nothing_old_returns_while_redis_is_away(world,
     assert await cache.aget_many("ab") == {}
 
 
-async def test_a_set_after_a_read_that_failed_leaves_no_old_value(world, redis):
+async def test_a_set_after_a_read_that_failed_leaves_no_old_copy(world, redis):
     proxy = await world.proxy(redis)
     sidecar = await world.sidecar({"url": f"redis://127.0.0.1:{proxy.port}"})
     cache = cache_at(sidecar.address, namespace="things")
     fragment = make_template_fragment_key("menu")
-    await cache.aset_many({"basket": ["tea"], fragment: "menu"})
+    await cache.aget_or_set("basket", ["tea"])
+    await cache.aset_many({"count": 5, fragment: "menu"})
     proxy.cut()
     await sidecar.reaches("cache_trusted", 0)
-    assert await cache.aget_many(["basket", fragment]) == {}
-    await cache.aset_many({"basket": ["cups"], fragment: "menu"})
+    assert await cache.aget_many(["basket", "count", fragment]) == {}
+    await cache.aset_many({"basket": ["cups"], "count": 1, fragment: "menu"})
     proxy.restore()
     await sidecar.joined()
-    assert await cache.aget_many(["basket", fragment]) == {fragment: "menu"}
+    assert await cache.aget_many(["basket", "count", fragment]) == {"count": 5, fragment: "menu"}
 
 
 async def test_what_is_cut_short_while_the_sidecar_is_away_leaves_no_old_value(fleet, other):
     with Sidecar(dict(fleet[0].settings, listen=[f"{fleet[0].address}3"])) as sidecar:
         cache = cache_at(sidecar.address, connect_wait=0.2)
-        other.set_many(dict.fromkeys("abc", 1))
+        other.clear()
+        other.set_many(dict.fromkeys("ac", 1))
+        other.get_or_set("b", 1)
         sidecar.stop()
         # An ASGI server cancels the view of a client that hangs up.
         deleting = asyncio.create_task(cache.adelete("a"))

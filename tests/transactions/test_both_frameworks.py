@@ -216,12 +216,14 @@ def test_a_commit_with_no_answer_invalidates_at_once_and_again(app, shop, things
     runtime, go_on = things._link.runtime, threading.Event()
     repeat = runtime.repeat
     shop.warm()
+    things.set("session", 1, authoritative=True)
     with monkeypatch.context() as patch, pytest.raises(DATABASE_ERRORS), app.transaction():
         app.reprice(2)
-        app.invalidate_on_commit(things, "a")
+        app.invalidate_on_commit(things, "a", "session")
         app.driver_connection().commit = lose_the_answer
         patch.setattr(runtime, "repeat", gated)
-    assert shop.cached() is None
+    assert shop.cached() is shop.cached("session") is None
+    things.set("session", 2, authoritative=True)
     # A reader comes before the commit takes effect.
     shop.warm()
     threads = set(threading.enumerate())
@@ -232,3 +234,12 @@ def test_a_commit_with_no_answer_invalidates_at_once_and_again(app, shop, things
     for thread in threads:
         if thread.name.startswith("pannier-leases"):
             thread.join(30)
+    assert shop.cached("session") == 2
+
+
+def test_a_commit_spares_an_original_that_followed_its_set(app, shop, things):
+    with app.transaction():
+        app.reprice(2)
+        things.set("a", 2)
+        things.set("a", 3, authoritative=True)
+    assert shop.cached() == 3

@@ -113,6 +113,19 @@ def test_a_copy_from_a_transaction_that_has_been_rolled_back(app, read, cached):
     assert (read(load), cached()) == (2, None)
 
 
+@pytest.mark.parametrize("sets_inside", [True, False])
+def test_a_copy_that_a_rollback_drops_takes_no_original_with_it(app, cache, cached, sets_inside):
+    assert cache.get("a") is None
+    with rolled_back(app.transaction()):
+        app.reprice(2)
+        if sets_inside:
+            cache.set("a", 2)
+        elsewhere(cache.add, "a", 7)
+    if not sets_inside:
+        cache.set("a", 2)
+    assert cached() == 7
+
+
 def test_a_copy_from_an_old_snapshot(app, shop, cache, read, cached):
     with app.transaction():
         app.price()

@@ -4,12 +4,17 @@
  * An invalidation is *unsent* until a sidecar answers it. If the answer is UNAVAILABLE it is *held*:
  * that sidecar has applied it and is retrying Redis, so reads may go on, but a kill would lose it.
  * Any reconnect may have reached a new sidecar, so it makes the held ones unsent again.
+ *
+ * A caller's invalidation ends originals too, so nothing can stand in for it. What a failed Set
+ * leaves is *copies only*, and `all` for copies stands in for any number of those. The two sorts
+ * have their own entries and their own room, so neither weakens the other or crowds it out.
  */
 
+import { warn } from "./errors.js";
 import type { InvalidateRequest } from "./generated/pannier/v1/cache.js";
 import { type Limits, split } from "./limits.js";
 
-// About 15,000 short keys.
+// For each sort: about 15,000 short keys.
 const MAX_BYTES = 4 << 20;
 // An entry's object and its places in two tables.
 const OVERHEAD_BYTES = 220;
@@ -19,13 +24,16 @@ export interface Entry {
   readonly namespace: string;
   readonly kind: "key" | "tag" | "all";
   readonly name: string;
+  readonly copiesOnly?: boolean;
 }
 
 export class Backlog {
   reconnects = 0;
   readonly #entries = new Map<string, Entry>();
   readonly #held = new Set<Entry>();
-  #bytes = 0;
+  /** The namespaces that have found no room since the backlog was last empty. */
+  readonly #warnedOf = new Set<string>();
+  readonly #bytes = { callers: 0, copiesOnly: 0 };
 
   get size(): number {
     return this.#entries.size;
@@ -35,23 +43,36 @@ export class Backlog {
     return this.#entries.size - this.#held.size;
   }
 
-  add(entries: Entry[]): void {
-    for (const entry of entries) this.#put(entry);
-    if (this.#bytes > MAX_BYTES) this.#shrink();
+  /** Takes entries of one namespace, and returns whether all of them found room. */
+  add(entries: Entry[]): boolean {
+    let foundRoom = true;
+    for (const entry of entries) {
+      if (this.#hasRoom(entry)) this.#put(entry);
+      else foundRoom = false;
+      if (this.#bytes.copiesOnly > MAX_BYTES) this.#tradeCopies();
+    }
+    if (foundRoom) return true;
+    const { namespace } = entries[0] as Entry;
+    this.#put(allCopiesOf(namespace));
+    if (!this.#warnedOf.has(namespace)) warn(notKept(namespace));
+    this.#warnedOf.add(namespace);
+    return false;
   }
 
-  /** The entries to send, in one list for each namespace. */
+  /** The entries to send, in one list for each namespace and sort. */
   due(withHeld: boolean): Entry[][] {
     const lists = new Map<string, Entry[]>();
     for (const entry of this.#entries.values()) {
       if (!withHeld && this.#held.has(entry)) continue;
-      if (!lists.get(entry.namespace)?.push(entry)) lists.set(entry.namespace, [entry]);
+      const list = `${sortOf(entry)} ${entry.namespace}`;
+      if (!lists.get(list)?.push(entry)) lists.set(list, [entry]);
     }
     return [...lists.values()];
   }
 
   settle(entries: Entry[]): void {
     for (const entry of entries) if (this.#has(entry)) this.#remove(entry);
+    if (this.size === 0) this.#warnedOf.clear();
   }
 
   /** Takes the count of reconnects from before the entries were sent. */
@@ -69,26 +90,32 @@ export class Backlog {
     return this.#entries.get(idOf(entry)) === entry;
   }
 
+  #hasRoom(entry: Entry): boolean {
+    if (entry.copiesOnly || entry.kind === "all" || this.#entries.has(idOf(entry))) return true;
+    return this.#bytes.callers + weightOf(entry) <= MAX_BYTES;
+  }
+
   #put(entry: Entry): void {
     const earlier = this.#entries.get(idOf(entry));
     if (earlier) this.#remove(earlier);
     this.#entries.set(idOf(entry), entry);
-    this.#bytes += weightOf(entry);
+    this.#bytes[sortOf(entry)] += weightOf(entry);
   }
 
   #remove(entry: Entry): void {
     this.#entries.delete(idOf(entry));
     this.#held.delete(entry);
-    this.#bytes -= weightOf(entry);
+    this.#bytes[sortOf(entry)] -= weightOf(entry);
   }
 
-  /** Trades names for their whole namespace, the fullest first, until half of the room is free. */
-  #shrink(): void {
-    for (const entries of this.due(true).sort((a, b) => b.length - a.length)) {
-      if (this.#bytes <= MAX_BYTES / 2) return;
-      this.settle(entries);
-      this.#put({ namespace: (entries[0] as Entry).namespace, kind: "all", name: "" });
-    }
+  /** Trades the fullest namespace's copies-only keys for all of its copies. */
+  #tradeCopies(): void {
+    const weigh = (entries: Entry[]) => entries.reduce((sum, entry) => sum + weightOf(entry), 0);
+    const fullest = this.due(true)
+      .filter(([first]) => first?.copiesOnly)
+      .reduce((a, b) => (weigh(a) >= weigh(b) ? a : b));
+    this.#put(allCopiesOf((fullest[0] as Entry).namespace));
+    this.settle(fullest);
   }
 }
 
@@ -96,15 +123,31 @@ export function splitEntries(entries: Entry[], limits: Limits): Entry[][] {
   return split(entries, limits, ({ name }) => Buffer.byteLength(name));
 }
 
-/** Takes entries of one namespace. */
+/** Takes entries of one namespace and sort. */
 export function requestOf(entries: Entry[]): InvalidateRequest {
   const names = (kind: Entry["kind"]) => entries.filter((e) => e.kind === kind).map((e) => e.name);
-  const namespace = entries[0]?.namespace;
-  return { namespace, keys: names("key"), tags: names("tag"), all: names("all").length > 0 };
+  const { namespace, copiesOnly } = entries[0] as Entry;
+  const all = names("all").length > 0;
+  return { namespace, keys: names("key"), tags: names("tag"), all, copiesOnly };
 }
 
-function idOf({ namespace, kind, name }: Entry): string {
-  return JSON.stringify([namespace, kind, name]);
+export function notKept(namespace: string): string {
+  return (
+    `an invalidation in ${JSON.stringify(namespace)} was not kept, since too many are waiting: ` +
+    "the namespace's copies will be dropped instead, but an original that it named may stay"
+  );
+}
+
+function allCopiesOf(namespace: string): Entry {
+  return { namespace, kind: "all", name: "", copiesOnly: true };
+}
+
+function sortOf({ copiesOnly }: Entry): "callers" | "copiesOnly" {
+  return copiesOnly ? "copiesOnly" : "callers";
+}
+
+function idOf(entry: Entry): string {
+  return JSON.stringify([entry.namespace, sortOf(entry), entry.kind, entry.name]);
 }
 
 function weightOf({ name }: Entry): number {

@@ -1,9 +1,9 @@
 /** The calls that change a namespace. One that may not have got through is kept: see resender.ts. */
 
-import { type Entry, requestOf, splitEntries } from "./backlog.js";
+import { type Entry, notKept, requestOf, splitEntries } from "./backlog.js";
 import { methods } from "./connection.js";
 import type { CallOptions, Context } from "./context.js";
-import { InvalidRequestError, isUnrecorded, LimitExceededError } from "./errors.js";
+import { InvalidRequestError, isUnrecorded, LimitExceededError, withNote } from "./errors.js";
 import type { InvalidateResponse } from "./generated/pannier/v1/cache.js";
 import type { Method } from "./grpc.js";
 import { checkName, distinct, type Names } from "./limits.js";
@@ -42,6 +42,23 @@ export async function invalidate(
   ];
   // An empty list of changed keys is no mistake.
   if (entries.length === 0) return receiptOf({});
+  return sendOrKeep(context, entries, options);
+}
+
+/** Invalidates a key that may be old, and spares an original. It is for a doubt of our own. */
+export async function invalidateCopy(
+  context: Context,
+  namespace: string,
+  key: string,
+): Promise<void> {
+  await sendOrKeep(context, [{ namespace, kind: "key", name: key, copiesOnly: true }], {});
+}
+
+async function sendOrKeep(
+  context: Context,
+  entries: Entry[],
+  options: InvalidateOptions,
+): Promise<Receipt> {
   const { link, resender, localLoads } = context;
   const patience = context.patience(options);
   localLoads.forget();
@@ -72,13 +89,17 @@ export async function invalidate(
     if (unrecorded) throw unrecorded;
     return receiptOf(reply);
   } catch (error) {
-    if (!(error instanceof InvalidRequestError)) keep(context, entries);
+    if (error instanceof InvalidRequestError) throw error;
+    const failure = keep(context, entries, error);
     if (isUnrecorded(error)) resender.backlog.hold(entries, reconnects);
-    throw error;
+    throw failure;
   }
 }
 
-/** Sends a Set or a Delete. Unless it is carried out or refused, its key may hold an old value. */
+/**
+ * Sends a Set or a Delete. Unless it is carried out or refused, its key may hold an old value.
+ * After a Set, an original stays, whether it is the old one or the new one.
+ */
 export async function change<Request extends { namespace?: string; key?: string }, Response>(
   context: Context,
   method: Method<Request, Response>,
@@ -92,17 +113,19 @@ export async function change<Request extends { namespace?: string; key?: string 
   try {
     return await calling;
   } catch (error) {
-    const isRefusedSet = error instanceof LimitExceededError && method.name === methods.set.name;
-    if (!(error instanceof InvalidRequestError || isRefusedSet)) {
-      keep(context, [{ namespace: request.namespace, kind: "key", name }]);
-    }
-    throw error;
+    const isSet = method.name === methods.set.name;
+    const isRefusedSet = isSet && error instanceof LimitExceededError;
+    if (error instanceof InvalidRequestError || isRefusedSet) throw error;
+    const entry: Entry = { namespace: request.namespace, kind: "key", name, copiesOnly: isSet };
+    throw keep(context, [entry], error);
   }
 }
 
-function keep({ resender, localLoads }: Context, entries: Entry[]): void {
-  resender.keep(entries);
+/** Returns the error for the caller, which says so if some entry was not kept. */
+function keep({ resender, localLoads }: Context, entries: Entry[], error: unknown): unknown {
+  const foundRoom = resender.keep(entries);
   localLoads.forget();
+  return foundRoom ? error : withNote(error, notKept((entries[0] as Entry).namespace));
 }
 
 function receiptOf(reply: InvalidateResponse): Receipt {

@@ -88,6 +88,13 @@ export function errorOf(failure: { code?: number; message?: string } = {}): Pann
   return error;
 }
 
+/** Adds to the message of an error of ours. It makes a new one, since calls may share an error. */
+export function withNote(error: unknown, note: string): unknown {
+  if (!(error instanceof PannierError)) return error;
+  const Kind = error.constructor as typeof PannierError;
+  return Object.assign(new Kind(`${error.message}; ${note}`), { status: error.status });
+}
+
 /** Whether a sidecar applied an invalidation on its own pod, but could not record it in Redis. */
 export function isUnrecorded(error: unknown): boolean {
   return error instanceof UnavailableError && !(error instanceof UnreachableError);

@@ -11,6 +11,8 @@
  *   nothing                leave it                     invalidate
  *   another miss's fill    invalidate, if it differs    invalidate: the key was deleted meanwhile
  *   any other write        leave it                     overwrite: the last writer wins
+ *
+ * Those invalidations come of doubt, so they end only copies.
  */
 
 import { EventEmitter } from "node:events";
@@ -100,8 +102,8 @@ export class KeyvPannier extends EventEmitter {
       await this.#doubtFill(key, value);
       return false;
     } catch (error) {
-      // The source may have changed all the same, so the old value must go.
-      if (error instanceof LimitExceededError) await this.#values.invalidate(key);
+      // The source may have changed all the same, so an old copy must go.
+      if (error instanceof LimitExceededError) await this.#values.invalidateCopy(key);
       throw error;
     }
   }
@@ -153,7 +155,7 @@ export class KeyvPannier extends EventEmitter {
     } catch (error) {
       if (!(error instanceof PannierError)) throw error;
     }
-    await this.#values.invalidate(key);
+    await this.#values.invalidateCopy(key);
     return false;
   }
 
@@ -166,7 +168,7 @@ export class KeyvPannier extends EventEmitter {
     this.#contested.set(key, now());
     const { value = "", version } = await this.#values.read(key);
     if (version === FILL && value.replace(EXPIRY, "}") !== refused.replace(EXPIRY, "}")) {
-      await this.#values.invalidate(key);
+      await this.#values.invalidateCopy(key);
     }
   }
 }

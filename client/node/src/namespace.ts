@@ -1,6 +1,12 @@
 /** The calls that an application makes, with values going through a codec. */
 
-import { change, type InvalidateOptions, invalidate, type Receipt } from "./changes.js";
+import {
+  change,
+  type InvalidateOptions,
+  invalidate,
+  invalidateCopy,
+  type Receipt,
+} from "./changes.js";
 import { bytes, type Codec, onlyReads, text } from "./codecs.js";
 import { methods } from "./connection.js";
 import type { CallOptions, Context } from "./context.js";
@@ -44,6 +50,8 @@ export interface Reply<T> {
   version: bigint;
   /** The moment of a miss, to pass to `set`. It is 0 for any other outcome. */
   asOf: bigint;
+  /** For a miss: the sidecar could not ask Redis, so the key may have a value all the same. */
+  unsure: boolean;
 }
 
 const OUTCOMES: Partial<Record<Outcome, Reply<unknown>["outcome"]>> = {
@@ -84,12 +92,28 @@ export class Namespace<T = Buffer> {
     if (copy) {
       const value = this.#decodeShared(copy.value);
       const outcome = copy.value ? "found" : "notFound";
-      return { value, outcome, tier: "near", stale: false, version: copy.version, asOf: 0n };
+      return {
+        value,
+        outcome,
+        tier: "near",
+        stale: false,
+        version: copy.version,
+        asOf: 0n,
+        unsure: false,
+      };
     }
     const reply = await this.#ask(key, options);
-    const { outcome = 0, tier = 0, stale = false, version = 0n, asOf = 0n } = reply;
+    const { outcome = 0, tier = 0, stale = false, version = 0n, asOf = 0n, unsure = false } = reply;
     const value = this.#decode(valueIn(reply));
-    return { value, outcome: OUTCOMES[outcome] ?? "miss", tier: TIERS[tier], stale, version, asOf };
+    return {
+      value,
+      outcome: OUTCOMES[outcome] ?? "miss",
+      tier: TIERS[tier],
+      stale,
+      version,
+      asOf,
+      unsure,
+    };
   }
 
   /** The keys that were found. If any key fails, a PartialResultError has the rest. */
@@ -155,7 +179,8 @@ export class Namespace<T = Buffer> {
   /**
    * Removes keys, tags or everything from every pod. If it resolves, all of it was recorded.
    *
-   * If it rejects for want of a sidecar or Redis, the process keeps it and sends it later.
+   * If it rejects for want of a sidecar or Redis, the process keeps it and sends it later,
+   * unless the error says that it was not kept.
    */
   invalidate(keys: Names, options?: Omit<InvalidateOptions, "keys">): Promise<Receipt>;
   invalidate(options: InvalidateOptions): Promise<Receipt>;
@@ -165,6 +190,11 @@ export class Namespace<T = Buffer> {
       ...options,
       ...(isOptions ? what : { keys: what }),
     });
+  }
+
+  /** @internal */
+  invalidateCopy(key: string): Promise<void> {
+    return invalidateCopy(this.#context, this.name, key);
   }
 
   /** Invalidates a key of a namespace with no origin, and says whether it had a value. */

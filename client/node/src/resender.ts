@@ -42,10 +42,12 @@ export class Resender {
     return this.backlog.unsent > 0;
   }
 
-  keep(entries: Entry[]): void {
-    this.backlog.add(entries);
+  /** Returns whether all of them found room. */
+  keep(entries: Entry[]): boolean {
+    const foundRoom = this.backlog.add(entries);
     this.epoch++;
     if (!this.#isPolling) void this.#poll();
+    return foundRoom;
   }
 
   /** Callers share one send. If each sent the same, each would revoke the others' loads. */

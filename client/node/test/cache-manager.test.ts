@@ -131,11 +131,14 @@ test.each([
   expect(await first.get(key)).toBe("value");
 });
 
-test("a value that is too large still ends the one that it replaces", async () => {
-  const [keyv, key] = [keyvOf(), newKey()];
-  await keyv.set(key, "old");
-  expect(await keyv.set(key, "x".repeat(2 << 20))).toBe(false);
-  expect(await keyv.get(key)).toBeUndefined();
+test("a value that is too large ends an old copy, and leaves an original", async () => {
+  const [keyv, copy, original] = [keyvOf(), newKey(), newKey()];
+  await keyv.get(copy);
+  for (const key of [copy, original]) {
+    await keyv.set(key, "old");
+    expect(await keyv.set(key, "x".repeat(2 << 20))).toBe(false);
+  }
+  expect(await keyv.get([copy, original])).toEqual([undefined, "old"]);
 });
 
 test("mset after mget drops only the key that was deleted between them", async () => {

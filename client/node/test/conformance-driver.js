@@ -41,6 +41,10 @@ const OPS = {
     client = new pannier.Client(address, { timeoutMs, connectWaitMs });
   },
   get: async ({ key }, cache, signal) => ({ value: textOf(await cache.get(key, { signal })) }),
+  async read({ key }, cache) {
+    const { value, unsure } = await cache.read(key);
+    return { value: textOf(value), unsure };
+  },
   async get_many({ keys }, cache) {
     /** @type {Pick<pannier.PartialResultError<Buffer>, "found" | "failures">} */
     const { found, failures } = await cache.getMany(keys).then(

@@ -10,7 +10,7 @@ The logic is written once, as coroutines that the blocking backend runs with `fi
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pannier.django import misses
@@ -50,16 +50,19 @@ class _AtCommit:
     is_deleted: bool = False
     copy: _Copy | None = None
     as_of: int = 0
+    is_in_doubt: bool = False
 
     def undo(self) -> None:
         """The copy may have been meant to replace one that a reader caches meanwhile."""
-        self.copy, self.is_deleted = None, True
+        self.copy, self.is_in_doubt = None, True
 
     def send(self) -> None:
         # The commit has happened, so nothing may be raised.
         try:
             if self.is_deleted:
                 finish(self.store.remove([self.key]))
+            elif self.is_in_doubt:
+                finish(self.store.remove_copy(self.key))
             elif self.copy is not None:
                 finish(self.store.fill(self.key, self.copy, self.as_of, has_written=True))
         except InvalidRequest as error:
@@ -178,7 +181,7 @@ class Store(Tolerant):
             self._survive(error)
             # The client keeps an invalidation by itself, unless the sidecar refused the value.
             if isinstance(error, LimitExceeded):
-                await self.remove([key])
+                await self.remove_copy(key)
             return False
         await self._confirm(key)
         return True
@@ -188,11 +191,9 @@ class Store(Tolerant):
         open_transactions()
         as_of = min(as_of, View().as_of(self._link.address) or as_of)
         if dirty := next((each for each in joined_transactions() if each.is_dirty), None):
-            was_deleted = bool((pending := self._pending(key)) and pending.is_deleted)
+            earlier = self._pending(key) or _AtCommit(self._blocking, key)
             self._drop_pending(key)
-            dirty.pending[self.scope, key] = _AtCommit(
-                self._blocking, key, was_deleted, copy, as_of
-            )
+            dirty.pending[self.scope, key] = replace(earlier, copy=copy, as_of=as_of)
             return True
         # Any other set may be meant to replace a value that an outage hid from the caller's read.
         may_replace = has_written or not any(name in key for name in _COPIES)
@@ -206,10 +207,10 @@ class Store(Tolerant):
                 may_replace = has_written
         except BaseException:
             if has_written:
-                self._invalidate_later(key)
+                self._invalidate_later(key, copies_only=True)
             raise
         if may_replace:
-            await self.remove([key])
+            await self.remove_copy(key)
         return False
 
     async def add(self, key: str, value: bytes, ttl: float) -> bool:
@@ -269,7 +270,8 @@ class Store(Tolerant):
             await self._invalidate_or_keep([key])
             return was_held
         except BaseException:
-            self._invalidate_later(key)  # It was cancelled, perhaps before it was sent.
+            # It was cancelled, perhaps before it was sent.
+            self._invalidate_later(key, copies_only=False)
             raise
         await self._confirm(key)
         return existed or was_held
@@ -297,7 +299,11 @@ class Store(Tolerant):
 
     async def _fill_after(self, miss: Miss, key: str, copy: _Copy) -> bool:
         if miss.has_rolled_back_since:
-            await self.delete_many([key])
+            earlier = self._pending(key) or _AtCommit(self._blocking, key)
+            earlier.undo()
+            for transaction in open_transactions():
+                transaction.pending[self.scope, key] = earlier
+            await self.remove_copy(key)
             return True
         return await self.fill(key, copy, miss.as_of, misses.has_written())
 
@@ -310,7 +316,7 @@ class Store(Tolerant):
         if has_written and not applied:
             cached = (await self._ask_one(key, _NO_WAIT, self._timeout())).value
             if cached and cached != copy.value:
-                await self.remove([key])
+                await self.remove_copy(key)
 
     def _repeat_at_commit(self, keys: Sequence[str]) -> None:
         """Until the commit, another reader can cache the old rows again."""

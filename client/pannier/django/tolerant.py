@@ -41,6 +41,15 @@ class Tolerant(Loading[bytes]):
         if await self._invalidate_or_keep(keys):
             await self._confirm(*keys)
 
+    async def remove_copy(self, key: str) -> None:
+        """For a key that is only in doubt. If it holds an original, that stays."""
+        try:
+            await self._invalidate_copies([key], timeout=self._timeout())
+        except PannierError as error:
+            self._survive(error)
+        else:
+            await self._confirm(key)
+
     def warn(self, error: PannierError) -> None:
         if (now := monotonic()) >= self._warn_again_at.get(type(error), 0):
             self._warn_again_at[type(error)] = now + WARN_EVERY_SECONDS

@@ -83,6 +83,9 @@ func perform(ctx context.Context, n *pannier.Namespace[[]byte], r request, loade
 	case "get":
 		value, found, err := n.Get(ctx, r.Key)
 		return reply{"value": encoded(value, found)}, err
+	case "read":
+		read, err := n.Read(ctx, r.Key)
+		return reply{"value": encoded(read.Value, read.Found), "unsure": read.Unsure}, err
 	case "get_many":
 		found, err := n.GetMany(ctx, r.Keys)
 		for key, value := range found {

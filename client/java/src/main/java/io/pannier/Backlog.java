@@ -1,5 +1,6 @@
 package io.pannier;
 
+import static java.lang.System.Logger.Level.WARNING;
 import static java.util.stream.Collectors.groupingBy;
 
 import io.pannier.v1.InvalidateRequest;
@@ -7,8 +8,10 @@ import java.util.ArrayList;
 import java.util.Collection;
 import java.util.Comparator;
 import java.util.HashMap;
+import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
+import java.util.Set;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.stream.Stream;
 
@@ -18,9 +21,15 @@ import java.util.stream.Stream;
  * <p>An invalidation is <i>unsent</i> until a sidecar answers it. If the answer is UNAVAILABLE it
  * is <i>held</i>: that sidecar has applied it and is retrying Redis, so reads may go on, but a kill
  * would lose it. A reconnect may reach a new sidecar, so it makes the held ones unsent again.
+ *
+ * <p>A caller's invalidation ends originals too, so nothing can stand in for it. What a failed Set
+ * leaves is <i>copies only</i>, and {@code all} for copies stands in for any number of those. The
+ * two sorts have their own names and their own room, so neither weakens the other or crowds it out.
  */
 final class Backlog {
-  /** About 25,000 short keys. */
+  private static final System.Logger LOG = System.getLogger("io.pannier");
+
+  /** For each sort: about 25,000 short keys. */
   private static final long MAX_BYTES = 4 << 20;
 
   /** An entry's objects and its place in a table. */
@@ -32,18 +41,22 @@ final class Backlog {
     ALL
   }
 
-  record Name(String namespace, Scope scope, String text) {
-    static List<Name> allOf(String namespace, Invalidation what) {
+  record Name(String namespace, Scope scope, String text, boolean copiesOnly) {
+    static List<Name> allOf(String namespace, Invalidation what, boolean copiesOnly) {
       List<Name> names = new ArrayList<>();
-      what.keys().forEach(key -> names.add(new Name(namespace, Scope.KEY, key)));
-      what.tags().forEach(tag -> names.add(new Name(namespace, Scope.TAG, tag)));
+      what.keys().forEach(key -> names.add(new Name(namespace, Scope.KEY, key, copiesOnly)));
+      what.tags().forEach(tag -> names.add(new Name(namespace, Scope.TAG, tag, copiesOnly)));
       if (what.all()) {
-        names.add(new Name(namespace, Scope.ALL, ""));
+        names.add(new Name(namespace, Scope.ALL, "", copiesOnly));
       }
       return names;
     }
 
-    /** Takes names of one namespace. */
+    static Name allCopiesOf(String namespace) {
+      return new Name(namespace, Scope.ALL, "", true);
+    }
+
+    /** Takes names of one namespace and sort. */
     static InvalidateRequest.Builder requestOf(List<Name> names) {
       var request = InvalidateRequest.newBuilder().setNamespace(names.get(0).namespace);
       for (Name name : names) {
@@ -53,7 +66,7 @@ final class Backlog {
           case ALL -> request.setAll(true);
         }
       }
-      return request;
+      return request.setCopiesOnly(names.get(0).copiesOnly);
     }
 
     long weight() {
@@ -67,8 +80,19 @@ final class Backlog {
   private final Map<Name, Long> held = new HashMap<>();
   private final AtomicLong epoch = new AtomicLong();
   private long reconnectedIn;
-  private long bytes;
+  private long callersBytes;
+  private long copiesOnlyBytes;
   private volatile boolean hasUnsent;
+
+  /** The namespaces that have found no room since the backlog was last empty. */
+  private final Set<String> warnedOf = new HashSet<>();
+
+  static String notKept(String namespace) {
+    return "an invalidation in "
+        + namespace
+        + " was not kept, since too many are waiting: the namespace's copies"
+        + " will be dropped instead, but an original that it named may stay";
+  }
 
   /** Grows with each addition and reconnect. A reply from an earlier epoch may be old. */
   long epoch() {
@@ -83,19 +107,20 @@ final class Backlog {
     return unsent.isEmpty() && held.isEmpty();
   }
 
-  synchronized void addUnsent(List<Name> names) {
-    add(names, unsent);
+  /** Takes names of one namespace, and returns whether all of them found room. */
+  synchronized boolean addUnsent(List<Name> names) {
+    return add(names, unsent);
   }
 
   /** Adds what a sidecar applied but could not record. Takes the epoch from before it was sent. */
-  synchronized void addHeld(List<Name> names, long sentIn) {
-    add(names, sentIn < reconnectedIn ? unsent : held);
+  synchronized boolean addHeld(List<Name> names, long sentIn) {
+    return add(names, sentIn < reconnectedIn ? unsent : held);
   }
 
-  /** Returns the names to send, in one list for each namespace. */
+  /** Returns the names to send, in one list for each namespace and sort. */
   synchronized Collection<List<Name>> due(boolean withHeld) {
     return Stream.concat(unsent.keySet().stream(), withHeld ? held.keySet().stream() : Stream.of())
-        .collect(groupingBy(Name::namespace))
+        .collect(groupingBy(name -> List.of(name.namespace, name.copiesOnly)))
         .values();
   }
 
@@ -105,6 +130,9 @@ final class Backlog {
       if (unsent.getOrDefault(name, held.getOrDefault(name, Long.MAX_VALUE)) <= sentIn) {
         remove(name);
       }
+    }
+    if (isEmpty()) {
+      warnedOf.clear();
     }
     hasUnsent = !unsent.isEmpty();
   }
@@ -124,13 +152,36 @@ final class Backlog {
     reconnectedIn = beginEpoch();
   }
 
-  private void add(List<Name> names, Map<Name, Long> table) {
-    // A name that is still unsent stays so, since a later call than this one may have added it.
-    names.forEach(name -> put(name, unsent.containsKey(name) ? unsent : table));
-    if (bytes > MAX_BYTES) {
-      shrink();
+  private boolean add(List<Name> names, Map<Name, Long> table) {
+    boolean foundRoom = true;
+    for (Name name : names) {
+      if (hasRoom(name)) {
+        // A name that is still unsent stays so, since a later call than this one may have added it.
+        put(name, unsent.containsKey(name) ? unsent : table);
+      } else {
+        foundRoom = false;
+      }
+      if (copiesOnlyBytes > MAX_BYTES) {
+        tradeCopies();
+      }
+    }
+    if (!foundRoom) {
+      String namespace = names.get(0).namespace;
+      put(Name.allCopiesOf(namespace), unsent);
+      if (warnedOf.add(namespace)) {
+        LOG.log(WARNING, notKept(namespace));
+      }
     }
     beginEpoch();
+    return foundRoom;
+  }
+
+  private boolean hasRoom(Name name) {
+    boolean isKept = unsent.containsKey(name) || held.containsKey(name);
+    return name.copiesOnly
+        || name.scope == Scope.ALL
+        || isKept
+        || callersBytes + name.weight() <= MAX_BYTES;
   }
 
   /** The flag goes first, so a read of the new epoch knows that it must send. */
@@ -142,24 +193,31 @@ final class Backlog {
   private void put(Name name, Map<Name, Long> table) {
     remove(name);
     table.put(name, epoch.get() + 1);
-    bytes += name.weight();
+    count(name, name.weight());
   }
 
   private void remove(Name name) {
     if (unsent.remove(name) != null || held.remove(name) != null) {
-      bytes -= name.weight();
+      count(name, -name.weight());
     }
   }
 
-  /** Trades names for their whole namespace, the fullest first, until half of the room is free. */
-  private void shrink() {
-    List<List<Name>> groups = new ArrayList<>(due(true));
-    groups.sort(Comparator.comparingLong(names -> -names.stream().mapToLong(Name::weight).sum()));
-    for (List<Name> names : groups) {
-      if (bytes > MAX_BYTES / 2) {
-        names.forEach(this::remove);
-        put(new Name(names.get(0).namespace, Scope.ALL, ""), unsent);
-      }
+  private void count(Name name, long bytes) {
+    if (name.copiesOnly) {
+      copiesOnlyBytes += bytes;
+    } else {
+      callersBytes += bytes;
     }
+  }
+
+  /** Trades the fullest namespace's copies-only keys for all of its copies. */
+  private void tradeCopies() {
+    List<Name> fullest =
+        due(true).stream()
+            .filter(names -> names.get(0).copiesOnly)
+            .max(Comparator.comparingLong(names -> names.stream().mapToLong(Name::weight).sum()))
+            .orElseThrow();
+    fullest.forEach(this::remove);
+    put(Name.allCopiesOf(fullest.get(0).namespace), unsent);
   }
 }

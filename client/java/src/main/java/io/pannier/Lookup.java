@@ -11,17 +11,26 @@ public final class Lookup<T> {
   private final String key;
   private final Optional<T> value;
   private final long asOf;
+  private final boolean unsure;
 
-  Lookup(Namespace<T> namespace, String key, Optional<T> value, long asOf) {
+  Lookup(Namespace<T> namespace, String key, Optional<T> value, long asOf, boolean unsure) {
     this.namespace = namespace;
     this.key = key;
     this.value = value;
     this.asOf = asOf;
+    this.unsure = unsure;
   }
 
   /** Returns what the read found. */
   public Optional<T> value() {
     return value;
+  }
+
+  /**
+   * Returns true for a miss for which the sidecar could not ask Redis. The key may have a value.
+   */
+  public boolean unsure() {
+    return unsure;
   }
 
   /**

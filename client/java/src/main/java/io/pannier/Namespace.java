@@ -60,7 +60,8 @@ public final class Namespace<T> {
   /** Like {@link #get(String)}, for a caller that will fill a miss itself. */
   public Lookup<T> lookup(String key) {
     GetResponse reply = read(key);
-    return new Lookup<>(this, key, decode(Loads.valueOf(reply)), reply.getAsOf());
+    return new Lookup<>(
+        this, key, decode(Loads.valueOf(reply)), reply.getAsOf(), reply.getUnsure());
   }
 
   /**
@@ -113,7 +114,7 @@ public final class Namespace<T> {
     return set(key, value, WriteOptions.DEFAULT);
   }
 
-  /** Writes a key. If that gets no answer, the client keeps an invalidation of the key. */
+  /** Writes a key. If that gets no answer, the client keeps an {@link #invalidateCopy}. */
   public SetResult set(String key, T value, WriteOptions options) {
     return write(key, value, options, 0, false);
   }
@@ -139,10 +140,19 @@ public final class Namespace<T> {
   /**
    * Removes values from every tier of every sidecar, and returns a consistency token.
    *
-   * <p>If it throws anything but {@link InvalidRequest}, the client keeps it and sends it later.
+   * <p>If it throws anything but {@link InvalidRequest}, the client keeps it and sends it later,
+   * unless the message says that it was not kept.
    */
   public String invalidate(Invalidation what) {
-    return link.resender.invalidate(link, name, what);
+    return link.resender.invalidate(link, name, what, /* copiesOnly= */ false);
+  }
+
+  /**
+   * Like {@link #invalidate(String...)}, for a key that is only in doubt. If it holds an original,
+   * such as a session or a counter, that stays.
+   */
+  public String invalidateCopy(String key) {
+    return link.resender.invalidate(link, name, Invalidation.ofKeys(key), /* copiesOnly= */ true);
   }
 
   /** Loads keys from the namespace's origin into this pod's sidecar, ahead of their traffic. */
@@ -201,7 +211,7 @@ public final class Namespace<T> {
     } catch (PannierException | CancellationException error) {
       // A reader changed nothing at the source, so what is cached is no worse for its failure.
       if (isWriter || asOf == 0) {
-        link.resender.keep(link, name, Invalidation.ofKeys(key));
+        link.resender.keep(link, name, Invalidation.ofKeys(key), /* copiesOnly= */ true);
       }
       throw error;
     }

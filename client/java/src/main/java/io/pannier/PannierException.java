@@ -84,6 +84,20 @@ public class PannierException extends RuntimeException {
     }
   }
 
+  /** Returns a failure of the same kind that says more. It is new, since calls may share one. */
+  PannierException withNote(String note) {
+    String message = getMessage() + "; " + note;
+    if (this instanceof Unavailable) {
+      return this instanceof Unreachable ? new Unreachable(message) : new Unavailable(message);
+    }
+    if (this instanceof DeadlineExceeded) {
+      return new DeadlineExceeded(message);
+    }
+    return this instanceof LimitExceeded
+        ? new LimitExceeded(message)
+        : new PannierException(message);
+  }
+
   static PannierException of(Failure failure) {
     return of(Status.fromCodeValue(failure.getCode()).withDescription(failure.getMessage()));
   }

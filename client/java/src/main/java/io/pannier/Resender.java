@@ -53,13 +53,14 @@ final class Resender {
   }
 
   /** Returns the consistency token. Unless the request is invalid, a failure keeps it. */
-  String invalidate(Link link, String namespace, Invalidation what) {
-    List<Name> names = Name.allOf(namespace, what);
+  String invalidate(Link link, String namespace, Invalidation what, boolean copiesOnly) {
+    List<Name> names = Name.allOf(namespace, what, copiesOnly);
     if (names.isEmpty() || link.target.isOff) {
       return "";
     }
     localLoads.forget(namespace, what);
     Unavailable unrecorded = null;
+    boolean foundRoom = true;
     String token = "";
     try {
       var limits = link.connection(link.deadline()).limits;
@@ -74,27 +75,33 @@ final class Resender {
           throw error;
         } catch (Unavailable error) {
           // Without Redis each part still holds on this pod, so the others are sent too.
-          backlog.addHeld(parts.get(index), sentIn);
+          foundRoom &= backlog.addHeld(parts.get(index), sentIn);
           startThread(link.target);
           unrecorded = error;
         }
       }
     } catch (InvalidRequest error) {
       throw error;
-    } catch (PannierException | CancellationException error) {
-      keep(link, namespace, what);
+    } catch (PannierException error) {
+      throw keep(link, namespace, what, copiesOnly)
+          ? error
+          : error.withNote(Backlog.notKept(namespace));
+    } catch (CancellationException error) {
+      keep(link, namespace, what, copiesOnly);
       throw error;
     }
     if (unrecorded != null) {
-      throw unrecorded;
+      throw foundRoom ? unrecorded : unrecorded.withNote(Backlog.notKept(namespace));
     }
     return token;
   }
 
-  void keep(Link link, String namespace, Invalidation what) {
-    backlog.addUnsent(Name.allOf(namespace, what));
+  /** Returns whether all of it found room. */
+  boolean keep(Link link, String namespace, Invalidation what, boolean copiesOnly) {
+    boolean foundRoom = backlog.addUnsent(Name.allOf(namespace, what, copiesOnly));
     localLoads.forget(namespace, what);
     startThread(link.target);
+    return foundRoom;
   }
 
   /** Returns when the sidecar has applied all that was kept before the call. */

@@ -51,7 +51,7 @@ class KeptInvalidationsIT {
   }
 
   @Test
-  void pastTheBoundTheirWholeNamespaceIsKept() throws IOException {
+  void pastTheBoundTheirNamespacesCopiesAreDropped() throws IOException {
     String[] many = IntStream.range(0, 40_000).mapToObj(String::valueOf).toArray(String[]::new);
     assertThrows(Unreachable.class, () -> cutOff.namespace("kept").invalidate(many));
     absent.arrive();

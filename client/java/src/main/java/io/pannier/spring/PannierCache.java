@@ -109,7 +109,7 @@ final class PannierCache extends AbstractValueAdaptingCache {
   @Override
   public void put(Object key, Object value) {
     String text = textOf(key);
-    Rollbacks.onRollback(() -> evict(key));
+    Rollbacks.onRollback(() -> evictCopy(text));
     Miss miss = readersMiss.get();
     if (isOf(miss, text) && readersMiss.compareAndSet(miss, null)) {
       if (miss.lookup != null) {
@@ -167,7 +167,7 @@ final class PannierCache extends AbstractValueAdaptingCache {
   private <T> T getOrLoad(Object key, Loader<T, RuntimeException> method) {
     Loader<Object, RuntimeException> loader =
         text -> {
-          Rollbacks.onRollback(() -> evict(key));
+          Rollbacks.onRollback(() -> evictCopy(text));
           return toStoreValue(method.load(text));
         };
     Optional<Object> value = namespace.getOrLoad(textOf(key), settings.options, loader);
@@ -184,10 +184,14 @@ final class PannierCache extends AbstractValueAdaptingCache {
         namespace.set(key, value, settings.options, moment);
       }
     } catch (LimitExceeded | CodecFailure error) {
-      // The source has changed all the same, so the old value must go.
-      tolerate(() -> namespace.invalidate(key));
+      // The source has changed all the same, so an old copy must go.
+      evictCopy(key);
       throw error;
     }
+  }
+
+  private void evictCopy(String key) {
+    tolerate(() -> namespace.invalidateCopy(key));
   }
 
   /** The method has run, and the client keeps any invalidation that the failure calls for. */

@@ -98,6 +98,10 @@ public final class Driver {
     var options = new WriteOptions(tags, null);
     switch (request.get("op").asText()) {
       case "get" -> reply.put("value", namespace.get(key).orElse(null));
+      case "read" -> {
+        var lookup = namespace.lookup(key);
+        reply.put("value", lookup.value().orElse(null)).put("unsure", lookup.unsure());
+      }
       case "get_many" -> getMany(namespace, keys, reply);
       case "get_or_load" ->
           reply.put("value", namespace.getOrLoad(key, options, unused -> load(id)).orElse(null));
