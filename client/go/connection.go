@@ -72,7 +72,10 @@ func (c *Client) open() (_ *connection, err error) {
 	}
 	conn.limits = limits{int(description.MaxKeysPerCall), int(description.MaxMessageBytes)}
 	if c.options.NearCacheBytes > 0 {
-		conn.stamps = mapStampFile(description.StampFile)
+		conn.stamps = mapStampFile(ctx, description.StampFile)
+		if ctx.Err() != nil {
+			return nil, contextError(ctx)
+		}
 	}
 	if conn.reads, err = openReadStream(lifetime, conn, c.fill); err != nil {
 		return nil, err

@@ -2,7 +2,11 @@
 
 package pannier
 
-import pb "pannier/v1"
+import (
+	"context"
+
+	pb "pannier/v1"
+)
 
 // mapStampFile finds no file, since no sidecar runs on this system.
-func mapStampFile(*pb.StampFile) *stampFile { return nil }
+func mapStampFile(context.Context, *pb.StampFile) *stampFile { return nil }

@@ -12,6 +12,7 @@ from pannier.io.http2 import Broken, Refused
 from pannier.io.runtime import NotConnected, Runtime, Undo
 from pannier.moments import Clock
 from pannier.near import NearCache
+from pannier.stamps import ID_WORD, map_stamps
 from pannier.v1 import cache_pb2 as pb
 
 if TYPE_CHECKING:
@@ -53,7 +54,8 @@ class SidecarLink:
         self.address = address
         self.runtime = runtime
         self.resender = resender
-        self.near.attach(pb.StampFile())
+        self.stamps: memoryview | None = None
+        self.near.attach(None)
         self.local_loads = LocalLoads(runtime)
         self.clock = Clock(self)
         self.description: pb.DescribeResponse | None = None
@@ -115,8 +117,14 @@ class SidecarLink:
 
     async def describe(self, timeout: float | None) -> pb.DescribeResponse:
         if (description := self.description) is None:
+            deadline = monotonic() + (self.timeout if timeout is None else timeout)
             description = pb.DescribeResponse.FromString(await self.call("Describe", b"", timeout))
-            self.near.attach(description.stamp_file)
+            if not self._has_stamps_of(file := description.stamp_file):
+                stamps = await map_stamps(file, deadline, self.runtime.sleep)
+                # Another call may have mapped them meanwhile, and kept copies.
+                if not self._has_stamps_of(file):
+                    self.stamps = stamps
+                    self.near.attach(stamps)
             self.description = description
         return description
 
@@ -131,6 +139,9 @@ class SidecarLink:
         self.runtime.after_fork()
         self.near.after_fork()
         self.local_loads.forget()
+
+    def _has_stamps_of(self, file: pb.StampFile) -> bool:
+        return (stamps := self.stamps) is not None and stamps[ID_WORD] == file.id
 
     async def _recover(self, error: Exception, failures: int, deadline: float) -> None:
         """Connects, or lets the next connection be tried. One failure is only an old connection."""

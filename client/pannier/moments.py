@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from pannier.errors import PannierError
 from pannier.io.runtime import finish
 from pannier.io.threads import Threads
-from pannier.stamps import AS_OF_WORD, map_stamps
+from pannier.stamps import AS_OF_WORD
 from pannier.v1 import cache_pb2 as pb
 
 if TYPE_CHECKING:
@@ -37,7 +37,6 @@ class Clock:
 
     def __init__(self, link: "SidecarLink") -> None:
         self._link = link
-        self._mapped: tuple[int, memoryview | None] = (0, None)
         self._ask_again_at = 0.0
         self._may_ask = True
         _clocks[id(self)] = self
@@ -64,13 +63,9 @@ class Clock:
 
     def _read_stamp_file(self) -> int:
         """Returns 0 if the file cannot tell."""
-        if (description := self._link.description) is None:
+        if self._link.description is None or (words := self._link.stamps) is None:
             return 0
-        file, (mapped_id, words) = description.stamp_file, self._mapped
-        if file.id != mapped_id:
-            words = map_stamps(file)
-            self._mapped = (file.id, words)
-        return 0 if words is None else words[AS_OF_WORD]
+        return words[AS_OF_WORD]
 
     def _ask_briefly(self, wait: Wait | None) -> int:
         """Returns 0 if the sidecar cannot be asked from here, or does not answer."""

@@ -1,7 +1,7 @@
 """The near cache: replies that the sidecar lets this process reuse, bounded in bytes.
 
-A copy is good while its time lasts and its two stamps are unchanged. The sidecar raises a stamp
-before it acknowledges an invalidation, so a hit needs no message, thread or lock.
+A copy is good while its time lasts, its sidecar lives and its two stamps are unchanged. The sidecar
+raises a stamp before it acknowledges an invalidation, so a hit needs no message, thread or lock.
 """
 
 import sys
@@ -9,8 +9,9 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from time import monotonic
+from typing import NamedTuple
 
-from pannier.stamps import map_stamps
+from pannier.stamps import ALIVE_WORD, ID_WORD, LOCK_WORD
 from pannier.v1 import cache_pb2 as pb
 
 # A copy's object, numbers and places in two tables.
@@ -21,8 +22,16 @@ LARGEST_SHARE = 4
 LINGER_SECONDS = 5
 
 
+class _File(NamedTuple):
+    id: int
+    stamps: memoryview
+    alive: int
+    """What the lock word holds while the sidecar lives."""
+
+
 class Copy:
     __slots__ = (
+        "alive",
         "hits",
         "key_slot",
         "key_stamp",
@@ -35,11 +44,11 @@ class Copy:
         "weight",
     )
 
-    def __init__(self, key: str, reply: pb.GetResponse, stamps: memoryview, sent_at: float) -> None:
+    def __init__(self, key: str, reply: pb.GetResponse, file: _File, sent_at: float) -> None:
         reuse = reply.reuse
         self.value = reply.value if reply.outcome == pb.OUTCOME_FOUND else None
         self.version = reply.version
-        self.stamps = stamps
+        self.stamps, self.alive = file.stamps, file.alive
         self.key_slot, self.key_stamp = reuse.key_slot, reuse.key_stamp
         self.namespace_slot, self.namespace_stamp = reuse.namespace_slot, reuse.namespace_stamp
         self.until = sent_at + reuse.for_ms / 1000
@@ -63,8 +72,9 @@ class NamespaceCopies:
         copy = self.by_key.get(key)
         if (
             copy is not None
-            and copy.stamps[copy.key_slot] == copy.key_stamp
-            and copy.stamps[copy.namespace_slot] == copy.namespace_stamp
+            and (stamps := copy.stamps)[copy.key_slot] == copy.key_stamp
+            and stamps[copy.namespace_slot] == copy.namespace_stamp
+            and stamps[LOCK_WORD] == copy.alive
             and monotonic() < copy.until
         ):
             copy.hits += 1
@@ -87,7 +97,7 @@ class NearCache:
         self.max_bytes = max_bytes
         self.used_bytes = 0
         self.is_on = False
-        self._file: tuple[int, memoryview] | None = None
+        self._file: _File | None = None
         self._namespaces: dict[str, NamespaceCopies] = {}
         # Copies last about a second and are then stored anew, so the oldest is the coldest.
         self._by_age: OrderedDict[tuple[NamespaceCopies, str], Copy] = OrderedDict()
@@ -99,23 +109,25 @@ class NearCache:
             namespace, NamespaceCopies()
         )
 
-    def attach(self, file: pb.StampFile) -> None:
-        if self._file is None or self._file[0] != file.id:
-            stamps = map_stamps(file) if self.max_bytes and file.id else None
+    def attach(self, stamps: memoryview | None) -> None:
+        """Follows a sidecar's stamps. With none, it holds nothing."""
+        if self._file is None or self._file.stamps is not stamps:
             self.clear()
-            self._file = None if stamps is None else (file.id, stamps)
+            self._file = None
+            if stamps is not None and self.max_bytes:
+                self._file = _File(stamps[ID_WORD], stamps, stamps[ALIVE_WORD])
         self.is_on = self._file is not None
 
     def keep(
         self, copies: NamespaceCopies, key: str, reply: pb.GetResponse, sent_at: float
     ) -> None:
         file = self._file
-        if file is None or reply.reuse.file_id != file[0]:
+        if file is None or reply.reuse.file_id != file.id:
             if self._by_age:
                 with self._lock:
                     self._evict(sent_at - LINGER_SECONDS)
             return
-        copy = Copy(key, reply, file[1], sent_at)
+        copy = Copy(key, reply, file, sent_at)
         if copy.weight * LARGEST_SHARE > self.max_bytes:
             return
         with self._lock:

@@ -1,10 +1,13 @@
 import asyncio
+import errno
 import os
 import random
 import shutil
+import socket as sockets
 import stat
 import tracemalloc
 from pathlib import Path
+from time import monotonic
 
 import pytest
 from redis.asyncio import Redis
@@ -18,6 +21,10 @@ from tests.support.waiting import eventually, free_port
 
 async def stamp_file(sidecar):
     return (await sidecar.stub.Describe(pb.DescribeRequest(), timeout=30)).stamp_file
+
+
+async def mapped(file):
+    return await map_stamps(file, monotonic() + 30, asyncio.sleep)
 
 
 @pytest.mark.parametrize("what", [{"keys": ["a"]}, {"tags": ["t"]}, {"all": True}])
@@ -115,7 +122,7 @@ async def test_a_lost_log_ends_copies_and_tells_watchers(world, redis, origin):
     watch = sidecar.stub.Watch(pb.WatchRequest(namespace="things"), timeout=60)
     assert (await watch.read()).missed
     reuse = (await sidecar.get("a", want_reuse=True)).reuse
-    stamps = map_stamps(await stamp_file(sidecar))
+    stamps = await mapped(await stamp_file(sidecar))
     assert stamps[reuse.namespace_slot] == reuse.namespace_stamp
     async with Redis.from_url(redis.url) as admin:
         await admin.flushall()
@@ -203,10 +210,10 @@ async def test_a_frozen_sidecars_copies_run_out(world, connect):
 
 async def test_only_the_sidecars_own_file_is_mapped(world):
     first, second = [await stamp_file(await world.sidecar()) for _ in "ab"]
-    assert map_stamps(first) is not None
+    assert await mapped(first) is not None
     for path in (second.path, shutil.copy(first.path, world.folder), world.folder / "none"):
         seen = pb.StampFile(path=str(path), id=first.id, device=first.device, inode=first.inode)
-        assert map_stamps(seen) is None
+        assert await mapped(seen) is None
 
 
 async def test_any_user_can_read_the_file_and_no_other_can_write_it(world):
@@ -220,6 +227,7 @@ async def test_any_user_can_read_the_file_and_no_other_can_write_it(world):
     assert beside == world.folder / "s.stamps"
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (beside, shared, shared.parent)]
     assert modes == [0o644, 0o644, 0o711]
+    assert {stat.S_IMODE(os.stat(f"{path}.fd").st_mode) for path in (beside, shared)} == {0o666}
 
 
 @pytest.mark.parametrize("obstacle", ["data", "link", "writable", "in use", "no folder"])
@@ -241,3 +249,65 @@ async def test_an_unfit_file_is_left_alone_and_reads_go_on(world, connect, obsta
     await things.set("a", b"one")
     assert [(await things.read("a")).tier for _ in "abc"] == ["l1"] * 3
     assert data.read_bytes() == b"precious"
+
+
+async def test_the_memory_that_clients_map_cannot_be_written_or_shrunk(world):
+    file = await stamp_file(await world.sidecar())
+    with sockets.socket(sockets.AF_UNIX) as connection:
+        connection.connect(f"{file.path}.fd")
+        _, (descriptor,), _, _ = await asyncio.to_thread(sockets.recv_fds, connection, 1, 1)
+    world.callback(os.close, descriptor)
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.write(descriptor, b"x")
+    assert stat.S_IMODE(os.fstat(descriptor).st_mode) == 0o444
+    with pytest.raises(PermissionError):  # Even for root.
+        os.truncate(f"/proc/self/fd/{descriptor}", 0)
+
+
+async def test_a_socket_that_never_answers_costs_a_call_its_timeout(world):
+    with sockets.create_server(f"{world.folder}/s.fd", family=sockets.AF_UNIX):
+        file = pb.StampFile(path=f"{world.folder}/s", id=1)
+        with pytest.raises(pannier.DeadlineExceeded):
+            await map_stamps(file, monotonic() + 0.01, asyncio.sleep)
+
+
+async def test_a_file_that_cannot_be_written_is_emptied_until_it_can(
+    world, origin, connect, monkeypatch, capsys
+):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    sidecar = await world.sidecar(origin=origin, **LONG_REUSE)
+    things, path = connect(sidecar), Path((await stamp_file(sidecar)).path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", no_space)
+        for value in (b"one", b"two"):
+            origin.put("a", value)
+            await sidecar.invalidate("a")
+            assert path.read_bytes() == b""
+            assert await things.get("a") == value
+            assert await hold_near(things, "a") == value
+        words = await mapped(await stamp_file(sidecar))
+    await eventually(lambda: path.read_bytes() == words.tobytes())
+    assert "".join(capsys.readouterr()).count("No space left") == 1
+
+
+async def test_a_deleted_folder_is_made_again(world, connect, monkeypatch):
+    monkeypatch.setattr("pannier_sidecar.rpc.stamps.SHARED_MEMORY", world.folder)
+    sidecar = await world.sidecar(**LONG_REUSE)
+    path = Path((await stamp_file(sidecar)).path)
+    shutil.rmtree(path.parent)
+    await eventually(path.exists)
+    things = connect(sidecar)
+    await things.set("a", b"one")
+    assert await hold_near(things, "a") == b"one"
+    await sidecar.stop()
+    assert list(path.parent.iterdir()) == []
+
+
+async def test_what_a_killed_sidecar_left_in_shared_memory_is_removed(world):
+    killed = await world.sidecar_process()
+    path = (await stamp_file(killed)).path
+    killed.kill()
+    await world.sidecar()
+    assert not (os.path.lexists(path) or os.path.lexists(f"{path}.fd"))

@@ -1,5 +1,6 @@
 """What must hold for any input to each parser that we wrote. Each takes the fuzzer's bytes."""
 
+import asyncio
 import json
 import math
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from pannier.stamps import MAGIC, map_stamps
+from pannier.stamps import MAGIC
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.fleet import Token
 from pannier_sidecar.cache.model import Record
@@ -194,17 +195,17 @@ def cache_control(data):
 
 @seeded(MAGIC + bytes(72), MAGIC + b"\xff" * 72, MAGIC)
 def stamp_files(data):
-    """A client and a sidecar each use what is in the file's place, or turn it down."""
-    with tempfile.NamedTemporaryFile() as file:
-        path = Path(file.name)
+    """A sidecar uses what is in the file's place, or turns it down."""
+
+    async def open_at(path):
         path.write_bytes(data)
-        status = path.stat()
-        map_stamps(pb.StampFile(path=file.name, device=status.st_dev, inode=status.st_ino))
         try:
             stamps = StampFile(path)
         except OSError:
             assert path.read_bytes() == data
             return
-        assert map_stamps(stamps.description) is not None
+        assert path.read_bytes() == stamps.words.tobytes()
         stamps.close()
-        path.touch()
+
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(open_at(Path(folder, "stamps")))

@@ -88,10 +88,12 @@ export class NearCache {
 
   hit(copies: Copies, key: string): Copy | undefined {
     const copy = copies.get(key);
+    const at = now();
     if (
       copy?.epoch === this.#kept.epoch &&
-      now() < copy.until &&
-      this.#stamps?.holds(copy.reuse.keySlot, copy.reuse.keyStamp) &&
+      at < copy.until &&
+      this.#stamps?.isReadable(at) &&
+      this.#stamps.holds(copy.reuse.keySlot, copy.reuse.keyStamp) &&
       this.#stamps.holds(copy.reuse.namespaceSlot, copy.reuse.namespaceStamp)
     ) {
       copy.hits++;
@@ -101,7 +103,7 @@ export class NearCache {
   }
 
   moment(): bigint {
-    return this.#stamps?.moment() ?? 0n;
+    return this.#stamps?.isReadable(now()) ? this.#stamps.moment() : 0n;
   }
 
   sending(): Sent {
@@ -118,7 +120,7 @@ export class NearCache {
 
   #add(copies: Copies, key: string, reply: GetResponse, sent: Sent): void {
     const reuse = reply.reuse as Required<Reuse> | undefined;
-    if (!reuse || reuse.fileId !== this.#stamps?.id) return;
+    if (!reuse || reuse.fileId !== this.#stamps?.id || !this.#stamps.isReadable(now())) return;
     const found = reply.outcome === Outcome.OUTCOME_FOUND ? reply.value : undefined;
     const weight = (found?.length ?? 0) + key.length * 2 + OVERHEAD_BYTES;
     if (weight * LARGEST_SHARE > this.#maxBytes) return;
@@ -139,7 +141,7 @@ export class NearCache {
     if (file?.id === this.#stamps?.id) return;
     for (const copy of this.#byAge) this.#remove(copy);
     this.#stamps?.close();
-    this.#stamps = file && this.isWanted ? Stamps.open(file) : undefined;
+    this.#stamps = file && this.isWanted ? new Stamps(file) : undefined;
   }
 
   #remove(copy: Copy): void {

@@ -1,53 +1,84 @@
 /** Reads a sidecar's stamp file. docs/near-cache.md has the format. */
 
-import { closeSync, constants, fstatSync, openSync, readSync } from "node:fs";
+import { closeSync, constants, fstatSync, lstatSync, openSync, readSync } from "node:fs";
 import type { StampFile } from "./generated/pannier/v1/cache.js";
 
 const MAGIC = "PANNIER1";
 const WORD_BYTES = 8;
 const ID_WORD = 1;
 const MOMENT_WORD = 2;
+const INODE_WORD = 3;
+// A sidecar that starts waits this long before it answers.
+const CHECK_MS = 1;
 
 const word = new BigUint64Array(1);
 const wordBytes = Buffer.from(word.buffer);
 
-/** Node cannot map a file, so each stamp costs one `pread` of memory that the sidecar shares. */
+/**
+ * Node cannot map memory, so each stamp costs one `pread` of the file.
+ *
+ * A file that has been deleted or replaced is out of a later sidecar's reach, so only the one that
+ * is at the path is read.
+ */
 export class Stamps {
-  /** Gives undefined unless this process sees the very file that the sidecar writes. */
-  static open({ path = "", id = 0n, device, inode }: StampFile): Stamps | undefined {
-    let stamps: Stamps | undefined;
-    try {
-      const flags = constants.O_RDONLY | constants.O_NONBLOCK | constants.O_NOFOLLOW;
-      stamps = new Stamps(openSync(path, flags), id);
-      const { dev, ino } = fstatSync(stamps.descriptor, { bigint: true });
-      const isSame = BigInt.asUintN(64, dev) === device && BigInt.asUintN(64, ino) === inode;
-      const hasMagic = isSame && stamps.read(0) && wordBytes.toString() === MAGIC;
-      if (hasMagic && stamps.holds(ID_WORD, id)) return stamps;
-    } catch {
-      // The file is in another container, or is not ours to read.
-    }
-    stamps?.close();
-    return undefined;
+  readonly id: bigint;
+  readonly #path: string;
+  #file: { readonly descriptor: number; readonly inode: bigint } | undefined;
+  #checkedAt = -Infinity;
+
+  constructor({ path = "", id = 0n }: StampFile) {
+    this.id = id;
+    this.#path = path;
   }
 
-  private constructor(
-    private readonly descriptor: number,
-    readonly id: bigint,
-  ) {}
+  /** Whether this process sees the very file that the sidecar writes. */
+  isReadable(now: number): boolean {
+    if (now - this.#checkedAt >= CHECK_MS) {
+      this.#checkedAt = now;
+      try {
+        this.#follow();
+      } catch {
+        // The file is not ours to read.
+        this.close();
+      }
+    }
+    return this.#file !== undefined;
+  }
 
   holds(slot: number, stamp: bigint): boolean {
-    return this.read(slot) && word[0] === stamp;
+    return this.#read(slot) && word[0] === stamp;
   }
 
   moment(): bigint {
-    return this.read(MOMENT_WORD) ? (word[0] as bigint) : 0n;
+    return this.holds(ID_WORD, this.id) && this.#read(MOMENT_WORD) ? (word[0] as bigint) : 0n;
   }
 
   close(): void {
-    closeSync(this.descriptor);
+    if (this.#file) closeSync(this.#file.descriptor);
+    this.#file = undefined;
   }
 
-  private read(slot: number): boolean {
-    return readSync(this.descriptor, wordBytes, 0, WORD_BYTES, slot * WORD_BYTES) === WORD_BYTES;
+  /** Lets go of a file that has left the path, and opens the sidecar's if that is there. */
+  #follow(): void {
+    const found = lstatSync(this.#path, { bigint: true, throwIfNoEntry: false });
+    if (found?.ino === this.#file?.inode) return;
+    this.close();
+    if (!found) return;
+    const flags = constants.O_RDONLY | constants.O_NONBLOCK | constants.O_NOFOLLOW;
+    const descriptor = openSync(this.#path, flags);
+    const inode = fstatSync(descriptor, { bigint: true }).ino;
+    this.#file = { descriptor, inode };
+    const isTheSidecars =
+      this.#read(0) &&
+      wordBytes.toString() === MAGIC &&
+      this.holds(ID_WORD, this.id) &&
+      this.holds(INODE_WORD, BigInt.asUintN(64, inode));
+    if (!isTheSidecars) this.close();
+  }
+
+  #read(slot: number): boolean {
+    const file = this.#file;
+    if (!file) return false;
+    return readSync(file.descriptor, wordBytes, 0, WORD_BYTES, slot * WORD_BYTES) === WORD_BYTES;
   }
 }

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import structlog
 
-from pannier.stamps import AS_OF_WORD
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.fleet import Invalidation
 from pannier_sidecar.cache.model import ANY_TAG
@@ -117,7 +116,7 @@ class Grants:
 
     def advanced(self, as_of: int) -> None:
         if self.file is not None:
-            self.file.words[AS_OF_WORD] = as_of
+            self.file.set_as_of(as_of)
 
     def _note_tags(self, namespace: str, tags: Sequence[str], slot: int, now: float) -> None:
         if now >= self._newer.ends_at:

@@ -28,16 +28,17 @@ final class Connection {
 
   final DescribeResponse limits;
 
-  /** Null if this process cannot see the sidecar's stamp file. */
+  /** Null if this process cannot reach the sidecar's stamps. */
   final Stamps stamps;
 
   final ReadStream reads;
   private final ManagedChannel channel;
 
-  private Connection(ManagedChannel channel, EventLoop loop, DescribeResponse limits) {
+  private Connection(
+      ManagedChannel channel, EventLoop loop, DescribeResponse limits, Stamps stamps) {
     this.channel = channel;
     this.limits = limits;
-    stamps = Stamps.map(limits.getStampFile());
+    this.stamps = stamps;
     reads = new ReadStream(this, loop);
   }
 
@@ -45,7 +46,11 @@ final class Connection {
     ManagedChannel channel = target.open(loop);
     var request = DescribeRequest.getDefaultInstance();
     return call(channel, CacheServiceGrpc.getDescribeMethod(), request, deadline, (a, b) -> b)
-        .thenApplyAsync(limits -> new Connection(channel, loop, limits).start(), loop)
+        .thenComposeAsync(
+            limits ->
+                Stamps.map(limits.getStampFile(), loop, deadline)
+                    .thenApply(stamps -> new Connection(channel, loop, limits, stamps).start()),
+            loop)
         .whenComplete(
             (connection, error) -> {
               if (error != null) {
