@@ -66,7 +66,7 @@ async def test_a_full_redis_takes_only_deletes(world, redis):
     for call in (count(pod, "n"), add(pod, "k"), put(pod, "session", b"new")):
         with fails_with("RESOURCE_EXHAUSTED", "Redis is full"):
             await call
-    assert [await pod.value("n"), await pod.value("session")] == [b"1", None]
+    assert [await pod.value("n"), await pod.value("session")] == [b"1", b"old"]
     assert (await pod.call("Delete", key="n")).existed
 
 

@@ -196,7 +196,7 @@ async def test_bookkeeping_returns_to_its_baseline(world, redis, origin):
     fleet = {"url": redis.url, "log_retention": 0.2}
     brief = {"ttl": 0.2, "negative_ttl": 0.2, "min_version_ttl": 0.2, "lease_ttl": 1}
     a = await world.sidecar(fleet, origin, brief, max_invalidation_delay=0.4)
-    baseline = set(await redis.client.keys())
+    baseline = set(await redis.client.keys()) - {b"pannier:{pannier}:role:sweep"}
     for turn in range(10):
         keys = [f"k{turn}.{number}" for number in range(100)]
         await a.get_many(keys)
@@ -206,7 +206,7 @@ async def test_bookkeeping_returns_to_its_baseline(world, redis, origin):
         return (
             set(await redis.client.keys()) == baseline
             and await redis.client.xlen("pannier:{pannier}:log") == 1
-            and await redis.client.zcard("pannier:{pannier}:marks") == 2  # The epoch and a floor.
+            and await redis.client.zcard("pannier:{pannier}:marks") == 3  # Epoch, floor, sweep.
             and not await a.metric("cache_tag_marks") + await a.metric("cache_l1_entries")
         )
 
@@ -221,7 +221,7 @@ async def test_forgotten_tag_marks_revive_nothing(world, redis, origin, write):
     write(b"v2")
     await a.invalidate(tags=["t"])
     token = (await a.invalidate(tags=[f"t{number}" for number in range(50)])).consistency_token
-    assert await redis.client.zcard("pannier:{pannier}:marks") == 12
+    assert await redis.client.zcount("pannier:{pannier}:marks", "(0", "+inf") == 10
     newcomer = await world.sidecar(redis, origin, limits=limits)
     assert await newcomer.value("k") == b"v2"
     assert await b.value("k", consistency_token=token) == b"v2"

@@ -36,17 +36,20 @@ async def test_a_full_retry_queue_invalidates_the_namespace(
 ):
     a, proxy = await behind_proxy(limits={"max_pending_invalidations": 10})
     b = await world.sidecar(redis, origin)
-    await b.get("k")
+    origin.put("k19", b"v1")
+    await b.get_many(["k", "k19"])
     proxy.cut()
     write(b"v2")
+    origin.put("k19", b"v2")
     for keys in (["k"], [f"k{number}" for number in range(20)]):
         with fails_with("UNAVAILABLE"):
             await a.invalidate(*keys, tags=["u"])
-    assert await a.metric("cache_pending_invalidations") == 1
+    assert await a.metric("cache_pending_invalidations") == 3  # The first call's two, and all.
     assert await a.metric("cache_shed_total", cause="pending_invalidations")
     proxy.restore()
     await b.serves("k", b"v2")
-    await a.reaches("cache_tag_marks", 0)
+    await b.serves("k19", b"v2")
+    await a.reaches("cache_tag_marks", 1)
 
 
 @pytest.mark.parametrize("fault", ["cut", "silence"])

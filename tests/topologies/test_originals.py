@@ -76,11 +76,13 @@ async def test_a_newcomer_repairs_a_loss_from_before_it_joined(deploy):
 
 async def planned_failovers(fleet, times):
     """Three pods count meanwhile. Returns how many counts were acknowledged."""
-    pods = [await fleet.sidecar(user, delay=2) for user in "abc"]
+    pods = [await fleet.sidecar(user, delay=2, namespace={"l1_ttl": 3600}) for user in "abc"]
     sessions, copies = [f"session{n}" for n in range(20)], [f"copy{n}" for n in range(20)]
     for session, copy in zip(sessions, copies, strict=True):
         await put(pods[0], session, b"ada", tags=["ada"], ttl_ms=3_600_000)
-        await pods[0].call("Set", key=copy, record={"value": b"v", "ttl_ms": 3_600_000})
+        written = await pods[0].call("Set", key=copy, record={"value": b"v", "ttl_ms": 3_600_000})
+    kept_in_l1, token = sessions + copies, written.consistency_token
+    await asyncio.sleep(1)  # A shard's failover drops the copies of the last quarter of D.
     await fleet.redis.replicated()
     epoch, counts = pods[0].daemon.redis.follower.epoch, 0
 
@@ -98,13 +100,12 @@ async def planned_failovers(fleet, times):
         for _ in range(times):
             await fleet.working(*pods)
             for pod in pods:
-                await pod.get_many(sessions + copies)
+                await pod.get_many(kept_in_l1, consistency_token=token)
             await fleet.redis.promote_replica(fleet.redis.primary(), gracefully=True)
             await fleet.redis.settled()
             await fleet.working(*pods)
-            for pod in pods:
-                assert pod.daemon.redis.follower.epoch == epoch
-                assert len(pod.daemon.cache.namespaces["things"].store.table) >= 40
+            assert {pod.daemon.redis.follower.epoch for pod in pods} == {epoch}
+            assert [await tiers(pod, kept_in_l1) for pod in pods] == [{"L1"}] * 3
     finally:
         counting.cancel()
         await asyncio.gather(counting, return_exceptions=True)

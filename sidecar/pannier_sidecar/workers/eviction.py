@@ -12,10 +12,11 @@ what every reader already takes for dead, so it is safe beside writes, and safe 
 import asyncio
 from collections import defaultdict
 from contextlib import suppress
+from typing import NamedTuple
 
 import structlog
 
-from pannier_sidecar.cache.fleet import EVERY_NAMESPACE, Unavailable
+from pannier_sidecar.cache.fleet import EVERY_NAMESPACE, Invalidation, Unavailable
 from pannier_sidecar.config.namespace import NamespaceSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.marks import FleetMarks, read_marks, read_tag_marks
@@ -46,8 +47,14 @@ PAUSE_SHARE = 0.5
 SWEEP_TERM = 5.0
 # After a sweep, the next waits for as long as that one took, but no longer than this.
 LONGEST_REST = 10.0
-# A key can have one value for each schema, and its tags can change while they are judged.
-MAX_JUDGEMENTS = 8
+
+
+class Tagged(NamedTuple):
+    """An original that has tags."""
+
+    key: str
+    position: int
+    tags: list[str]
 
 
 async def keep_warm(fleet: RedisFleet) -> None:
@@ -130,7 +137,7 @@ class Sweeper:
                 "SCAN", cursor, "MATCH", f"{prefix}*", "COUNT", KEYS_PER_PAGE
             )
             by_namespace = defaultdict[str, list[str]](list)
-            for name in (each.decode(errors="replace") for each in page):
+            for name in map(_text, page):
                 by_namespace[name[len(prefix) :].partition(":")[0]].append(name)
             for namespace, names in by_namespace.items():
                 if namespace in wanted or EVERY_NAMESPACE in wanted:
@@ -146,17 +153,34 @@ class Sweeper:
         own, positions = marks.of(namespace), marks.positions
         common = epoch, positions["e"][epoch], own.copies, own.originals
         options = int(settings.min_version_ttl * 1000), int(EVERY_NAMESPACE in positions["w"])
-        judged: list[tuple[bytes, int]] = [(b"", 0)] * len(names)
-        for _ in range(MAX_JUDGEMENTS):
-            replies = await session.run_on_keys(SWEEP, names, (*common, *options), judged)
-            for reply in replies:
-                if isinstance(reply, Unavailable):
-                    raise reply
-            asked = {n: r for n, r in zip(names, replies, strict=True) if isinstance(r, list)}
-            if not asked:
-                return
-            tag_lists = [[tag.decode(errors="replace") for tag in r[1]] for r in asked.values()]
-            alive_from = await read_tag_marks(session, epoch, namespace, tag_lists)
-            names = list(asked)
-            judged = [(r[0], least) for r, least in zip(asked.values(), alive_from, strict=True)]
-        raise Unavailable("a key's tags keep changing")
+        replies = await session.run_on_keys(SWEEP, names, (*common, *options), [()] * len(names))
+        tagged, start = list[Tagged](), len(session.keys.values(namespace))
+        for name, reply in zip(names, replies, strict=True):
+            if isinstance(reply, Unavailable):
+                raise reply
+            for position, tags in reply:
+                tagged.append(Tagged(name[start:], position, [*map(_text, tags)]))
+        if tagged:
+            await self._remove_ended(session, epoch, namespace, tagged)
+
+    async def _remove_ended(
+        self, session: Session, epoch: str, namespace: str, originals: list[Tagged]
+    ) -> None:
+        """Removes the originals that one of their tags has ended.
+
+        They go through the log, so that a shard which loses the deletes has them replayed.
+        """
+        marks = await read_tag_marks(session, epoch, namespace, [each.tags for each in originals])
+        logged = []
+        for (key, position, _), mark in zip(originals, marks, strict=True):
+            if position < mark:
+                # It holds off no Set, and goes to no other region.
+                ended = Invalidation(
+                    namespace, (key,), source="set", relayed=True, spared_from=mark
+                )
+                logged.append(asyncio.shield(self._fleet.submit(ended)))
+        await asyncio.gather(*logged)
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace")

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Unavailable
 from pannier_sidecar.cache.model import CacheError, Code
+from pannier_sidecar.cache.write.admission import may_store
 from pannier_sidecar.config.redis import RedisSettings
 from pannier_sidecar.fleet.l2.records import Layout
 from pannier_sidecar.fleet.log.batch import Part, Submission
@@ -173,6 +174,7 @@ class Appender:
     async def _change_shards(self, session: Session, parts: list[Part]) -> Failures:
         parts = [part for part in parts if part.needs != "entry"]
         sent = [(part, self._change_values(session, part)) for part in parts]
+        heard = self._follower.recent.cursor
         failures: Failures = {}
         for part, reply in sent:
             change, results = part.invalidation, await reply
@@ -187,7 +189,24 @@ class Appender:
                     failures[change.namespace, key] = result
             if refusal and (deletes := _after_refusal(part, refused, refusal)):
                 failures |= await self._change_shards(session, [deletes])
+            if self._follower.recent.cursor != heard and (old := self._take_back_overtaken(part)):
+                failures |= await self._change_shards(session, [Part(old, nonce=part.nonce)])
         return failures
+
+    def _take_back_overtaken(self, part: Part) -> Invalidation | None:
+        """Returns the deletes of the copies that were invalidated on their way to their shards.
+
+        A shard refuses such a copy by itself, unless it has evicted the key meanwhile.
+        """
+        name, keys, now = part.invalidation.namespace, [], self._cache.context.clock()
+        if (namespace := self._cache.namespaces.get(name)) is None:
+            return None
+        for write in filter(None, (each.write for each in part.writes)):
+            is_copy = write.outcome == "stored" and not (write.is_authoritative or write.lease)
+            if is_copy and not may_store(namespace.store, write, now):
+                write.outcome = "invalidated"
+                keys.append(write.key)
+        return Invalidation(name, keys, source="set", spared_from=COPIES_ONLY) if keys else None
 
     def _change_values(self, session: Session, part: Part) -> asyncio.Future[list[Any]]:
         change = part.invalidation
@@ -197,6 +216,7 @@ class Appender:
         entry = part.nonce, 0 if has_origin else int(self._naming_seconds * 1000)
         if part.writes:
             (_, script), common, each = self._write_scripts.call_for(part)
+            common = self._cache.context.trust.position, *common
         else:
             script, (common, each) = scripts.DELETE, self._delete_arguments(change)
         return session.run_on_keys(script, names, (*entry, *common), each or [()] * len(names))

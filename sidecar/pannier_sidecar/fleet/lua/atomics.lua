@@ -64,10 +64,11 @@ local function write_values(first_key, at, unheard)
   local function write(key, operation, load_id, ttl_ms, record, delta, name_crc, ...)
     if operation == 'skip' then
       return UNCHANGED
-    elseif must_catch_up(unheard, record) then
-      return RETRY
     end
     local fields = get_lasting_fields(key, '1m' .. schema, '1v' .. schema)
+    if must_catch_up(unheard, record, epoch, fields[6]) then
+      return RETRY
+    end
     local value, retry = find_value(fields, epoch, tonumber(name_crc), ...)
     local change = {version_ms = tonumber(version_ms)}
     local function store(...)

@@ -11,7 +11,7 @@ local function was_deleted_after(fields, position, hold_off_ms)
 end
 
 -- Returns whether to store. The second result is a reply that sends the Set back to the sidecar.
-local function check(key, fields, unheard, hold_off_ms, condition, since, load_id, record, known)
+local function check(key, fields, unheard, epoch, hold_off_ms, condition, since, load_id, record, known)
   if condition == 'plain' then
     return not (was_deleted_after(fields, since, hold_off_ms)
       or (unheard.invalidated[key] and hold_off_ms ~= '0'))
@@ -20,7 +20,7 @@ local function check(key, fields, unheard, hold_off_ms, condition, since, load_i
     return holder == load_id and now < tonumber(expires_at)
   elseif condition == 'never' or condition == 'skip' then
     return false
-  elseif must_catch_up(unheard, record) then
+  elseif must_catch_up(unheard, record, epoch, fields[7]) then
     return false, RETRY
   elseif condition == 'always' then
     return true
@@ -43,9 +43,9 @@ local function write_values(first_key, at, unheard)
   for index = first_key, #KEYS do
     local key, own = KEYS[index], at + 4 + 8 * (index - first_key)
     local condition, since, load_id, fresh_ms, keep_ms, record, version, known = unpack(ARGV, own, own + 7)
-    local fields = get_lasting_fields(key, '1l' .. schema)
+    local fields = get_lasting_fields(key, '1l' .. schema, '1m' .. schema)
     local may_store, reply =
-      check(key, fields, unheard, hold_off_ms, condition, since, load_id, record, known)
+      check(key, fields, unheard, epoch, hold_off_ms, condition, since, load_id, record, known)
     if version ~= '0' and unheard.versioned[key] and not (fields[1] or fields[2]) then
       reply = RETRY -- The key was evicted, along with a version that the sidecar has yet to hear.
     end

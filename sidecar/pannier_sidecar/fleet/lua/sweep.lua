@@ -1,14 +1,13 @@
 #!lua flags=allow-oom
 -- Removes the dead values of keys of one namespace. It leaves live values and leases alone.
 -- ARGV: the epoch and where it began, the positions from which the namespace's copies and originals
--- are alive, version_ms, and whether tags count. Then for each key the encoded tags that were
--- judged, and the position from which an original with them is alive.
--- Each key's reply is how many values were removed, or {bytes, tags} if tags are to be judged first.
+-- are alive, version_ms, and whether tags count.
+-- Each key's reply lists {position, tags} for its originals whose tags are still to be judged.
 local epoch, has_tags = ARGV[1], ARGV[6] == '1'
 local began, copies_from, originals_from, version_ms = ARGV[2] + 0, ARGV[3] + 0, ARGV[4] + 0, ARGV[5] + 0
 
--- The second result asks for the value's tags to be judged.
-local function is_dead(key, schema, known_tags, tags_from)
+-- The second result is the position and the tags of an original that has some.
+local function is_dead(key, schema)
   local its_epoch, position = parse_meta(redis.call('HGET', key, '1m' .. schema))
   position = tonumber(position)
   if its_epoch ~= epoch then
@@ -23,15 +22,8 @@ local function is_dead(key, schema, known_tags, tags_from)
   if not is_original(record) then
     return position < copies_from
   end
-  local tags, tags_end = read_tags(record)
-  if not (has_tags and tags and tags[1]) then
-    return false
-  end
-  local tag_bytes = string.sub(record, HEADER_END + 1, tags_end)
-  if tag_bytes ~= known_tags then
-    return false, {tag_bytes, tags}
-  end
-  return position < tonumber(tags_from)
+  local tags = has_tags and read_tags(record)
+  return false, tags and tags[1] and {position, tags} or nil
 end
 
 -- Has the hash expire with the last of its fields, each of which ends in its time of expiry.
@@ -46,15 +38,15 @@ local function shorten(key)
   redis.call('PEXPIRE', key, digits(last - now))
 end
 
-local function sweep(key, ...)
-  local fields, removed, question = redis.pcall('HKEYS', key), 0, nil
+local function sweep(key)
+  local fields, removed, tagged = redis.pcall('HKEYS', key), 0, {}
   for _, field in ipairs(fields) do
     if string.sub(field, 1, 2) == '1m' then
       local schema = string.sub(field, 3)
-      local dead, tags = is_dead(key, schema, ...)
-      question = question or tags
+      local dead, original = is_dead(key, schema)
+      tagged[#tagged + 1] = original
       if dead and #fields == 2 then
-        return redis.call('UNLINK', key)
+        redis.call('UNLINK', key)
       elseif dead then
         redis.call('HDEL', key, field, '1v' .. schema)
         removed = removed + 1
@@ -64,11 +56,11 @@ local function sweep(key, ...)
   if removed > 0 then
     shorten(key)
   end
-  return question or removed
+  return tagged
 end
 
 local replies = {}
 for index, key in ipairs(KEYS) do
-  replies[index] = sweep(key, unpack(ARGV, 5 + 2 * index, 6 + 2 * index))
+  replies[index] = sweep(key)
 end
 return replies

@@ -130,6 +130,11 @@ end
 
 -- Whether a record that is stored now could be judged wrongly by what the sidecar has heard.
 -- Bytes 35 and 36 of a record count its tags.
-local function must_catch_up(unheard, record)
+local function must_catch_up(unheard, record, epoch, meta)
+  if unheard.after and meta then
+    -- A shard knows of a newer epoch only by the values that it has from it.
+    local its_epoch, position = parse_meta(meta)
+    return its_epoch and its_epoch ~= epoch and tonumber(position) > unheard.after
+  end
   return unheard.all or (unheard.tags and string.sub(record, 35, 36) ~= '\0\0')
 end
