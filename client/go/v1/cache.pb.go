@@ -2835,7 +2835,8 @@ func (x *DescribeResponse) GetMaxValueBytes() map[string]uint64 {
 	return nil
 }
 
-// Where a sidecar's stamps are. Use the file only if its id, device and inode all match.
+// Where a sidecar's stamps are. docs/near-cache.md says how to use them: map the memory that the
+// socket PATH.fd hands out, or read the file if its id, device and inode all match.
 type StampFile struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// As the sidecar sees it.

@@ -1504,7 +1504,9 @@ Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
 
 @_typing.final
 class StampFile(_message.Message):
-    """Where a sidecar's stamps are. Use the file only if its id, device and inode all match."""
+    """Where a sidecar's stamps are. docs/near-cache.md says how to use them: map the memory that the
+    socket PATH.fd hands out, or read the file if its id, device and inode all match.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

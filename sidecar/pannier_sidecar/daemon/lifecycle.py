@@ -167,7 +167,8 @@ class Daemon:
         grace, began = self.settings.shutdown_grace, time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(min(FILL_PATIENCE, grace / 2)):
-                while any(each.reader.client_leases for each in self.cache.namespaces.values()):
+                namespaces = self.cache.namespaces.values()
+                while any(each.reader.client_leases.is_busy for each in namespaces):
                     await asyncio.sleep(FILL_CHECK_INTERVAL)
         for namespace in self.cache.namespaces.values():
             namespace.reader.stop_lending()

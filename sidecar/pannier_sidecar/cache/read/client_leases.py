@@ -41,9 +41,15 @@ class ClientLeases:
         self._clock = store.context.clock
         self._loop = asyncio.get_running_loop()
         self._lent: dict[Flight, _ClientLease] = {}
+        self._fills_under_way = 0
 
     def __len__(self) -> int:
         return len(self._lent)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a lease is lent, or its value is on its way to Redis."""
+        return bool(self._lent or self._fills_under_way)
 
     def attempt_of(self, flight: Flight) -> Attempt | None:
         return self._lent[flight].attempt if flight in self._lent else None
@@ -64,6 +70,13 @@ class ClientLeases:
 
     async def fill(self, fills: Sequence[Fill]) -> list[bool]:
         """Ends the leases at once, and returns whether each record was stored. Do not cancel it."""
+        self._fills_under_way += 1
+        try:
+            return await self._fill_all(fills)
+        finally:
+            self._fills_under_way -= 1
+
+    async def _fill_all(self, fills: Sequence[Fill]) -> list[bool]:
         attempts = [self._take_back(self._find(fill.key, fill.token)) for fill in fills]
         asked_at, is_caught_up = self._clock(), False
         if any(fill.as_of for fill in fills):
