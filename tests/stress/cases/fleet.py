@@ -41,6 +41,18 @@ async def join_with_50_000_marks(pod, stage):
 
 
 @case
+async def follow_50_000_tags_in_12_namespaces(stage):
+    namespaces = {f"n{number}": {} for number in range(12)}
+    follower, writer = [await stage.start(namespaces=namespaces) for _ in range(2)]
+    for name in namespaces:
+        for call in range(5):
+            tags = [f"{call}:{number:030}" for number in range(10_000)]
+            await writer.invalidate(namespace=name, tags=tags)
+    await writer.invalidate("last", wait_for_fleet=True)
+    return Counter(marks=int(await follower.metric("cache_tag_marks")))
+
+
+@case
 async def dead_shard(stage):
     redis = await Cluster(stage.world).start(replicas=0)
     a, b = [await stage.start(redis.settings(user)) for user in "ab"]
