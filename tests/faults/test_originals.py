@@ -1,12 +1,14 @@
 """A value that an authoritative Set, Add or Increment wrote lasts as a plain Redis key would."""
 
 import asyncio
+import itertools
 
 import pytest
 import structlog
 
+from benchmarks.support.versions import from_history
 from pannier.v1 import cache_pb2 as pb
-from tests.api.test_atomics import add, count, put
+from tests.api.test_atomics import SLOW_HEARTBEATS, add, count, not_hearing, put
 from tests.support.statuses import fails_with
 from tests.support.waiting import eventually
 
@@ -225,10 +227,131 @@ async def test_all_frees_a_full_redis_and_spares_later_writes(world):
     assert await redis.client.pttl("pannier:@things:k1") <= 300_000  # Only its version is left.
 
 
+@pytest.mark.parametrize("tag", ["products::", "keyv:app"])
+async def test_an_adapters_clear_frees_its_keys(world, redis, tag):
+    a = await world.sidecar(redis)
+    await put(a, "original", b"x", tags=[tag], no_expiry=True)
+    await copy(a, "copy", tags=[tag], no_expiry=True)
+    await put(a, "another cache's", b"x", tags=["other::"])
+    await a.invalidate(tags=[tag])
+    await put(a, "later", b"x", tags=[tag])
+    await holds_only(redis, "another cache's", "later")
+
+
+async def test_one_script_of_a_sweep_reads_few_large_values(world, redis):
+    a = await world.sidecar(redis)
+    keys = [f"k{number}" for number in range(20)]
+    for key in keys:
+        await put(a, key, bytes(600_000))
+    await copy(a, "copy")
+    before = await redis.calls("hkeys")
+    async with redis.client.monitor() as monitor:
+        await a.invalidate(all=True, copies_only=True)
+        await holds_only(redis, *keys)
+        reads = most = 0
+        for _ in keys:
+            while not (line := (await monitor.next_command())["command"]).endswith(" 1v"):
+                reads *= not line.startswith("EVAL")
+            reads += "copy" not in line
+            most = max(most, reads)
+    assert await redis.calls("hkeys") > before
+    assert most == 2
+
+
+async def test_a_tagged_session_of_the_last_release_outlasts_a_flood(world, redis):
+    with from_history("ea579b6") as release:
+        old = await world.sidecar_process(redis, launch={"env": release.environment()})
+        await put(old, "session", b"ada", tags=["ada"], ttl_ms=3_600_000)
+        await count(old, "n", 57)
+        await old.terminate()
+    a, numbers = await world.sidecar(redis, limits={"max_tag_marks": 100}), itertools.count()
+
+    async def is_forgotten():
+        await a.invalidate(tags=[f"t{next(numbers)}" for _ in range(200)])
+        return await redis.client.zscore(MARKS, "f:things")
+
+    await eventually(is_forgotten)
+    await a.invalidate(all=True, copies_only=True)
+    assert await (await world.sidecar(redis)).value("session") == b"ada"
+    assert await count(a, "n") == 58
+
+
+async def test_marks_that_no_sweep_releases_have_a_bound(world, redis):
+    await redis.client.set("pannier:{pannier}:role:sweep", "a sidecar that hangs", px=600_000)
+    a = await world.sidecar({"url": redis.url, "max_bookkeeping_bytes": "1MiB"})
+    await put(a, "session", b"ada", tags=["ada"])
+    await a.invalidate(tags=["ada"])
+    for call in range(20):
+        await a.invalidate(tags=[f"{call}.{number:01000}" for number in range(2000)])
+
+    async def is_bounded():
+        return await redis.client.zcard(MARKS) < 30_000
+
+    await eventually(is_bounded)
+    assert await (await world.sidecar(redis)).value("session") is None
+
+
+async def test_a_pod_in_the_last_epoch_overwrites_no_original_of_the_next(world, redis):
+    a, b = [await world.sidecar(redis, **SLOW_HEARTBEATS) for _ in range(2)]
+    with not_hearing(a):
+        await redis.client.delete(LOG)
+        await b.daemon.redis.connections.sync()
+        await count(b, "n", 57)
+        miss = await a.get("n", want_lease=True)
+        assert miss.unsure or miss.value == b"57"
+        if miss.lease:
+            await a.fill("n", miss.lease, b"0")
+    assert await count(b, "n") == 58
+
+
+async def test_a_read_during_invalidations_of_copies_finds_the_original(world, redis):
+    proxy = await world.proxy(redis)
+    a = await world.sidecar(proxy)
+    await put(a, "session", b"ada")
+    proxy.delay = 0.05
+
+    async def keep_invalidating():
+        while True:
+            await a.invalidate(copies_only=True, all=True)
+
+    async def after(seconds, work):
+        await asyncio.sleep(seconds)
+        return await work
+
+    invalidating = asyncio.gather(keep_invalidating(), after(0.025, keep_invalidating()))
+    try:
+        assert {await a.value("session", want_lease=True) for _ in range(3)} == {b"ada"}
+    finally:
+        invalidating.cancel()
+        await asyncio.gather(invalidating, return_exceptions=True)
+
+
+async def test_a_pod_that_returns_late_repeats_what_the_log_cannot_show(world, redis):
+    proxy, short = await world.proxy(redis), {"log_max_entries": 10}
+    a = await world.sidecar(proxy, max_invalidation_delay=0.5)
+    for key in ("deleted", "by tag", "again"):
+        await put(a, key, b"old", tags=[key])
+    await a.invalidate(tags=["not lost"])
+    await redis.client.save()
+    await a.call("Delete", key="deleted")
+    await a.invalidate("again", tags=["by tag"])
+    proxy.cut()
+    await redis.restart()
+    b = await world.sidecar({"url": redis.url, **short}, max_invalidation_delay=0.5)
+    await put(b, "again", b"new", tags=["not lost"])
+    for _ in range(300):
+        await count(b, "n")
+    proxy.restore()
+    await b.serves("deleted", None)
+    await b.serves("by tag", None)
+    await a.reaches("cache_pending_invalidations", 0)
+    assert await values(b, "again", "n") == [b"new", b"300"]
+
+
 async def test_keys_that_l1_answers_stay_warm_in_redis(world, redis):
     a = await world.sidecar(redis)
-    for key in ("hot", "read", "idle"):
-        await put(a, key, b"v")
+    for key in ("hot", "read", "slow", "idle"):
+        await put(a, key, b"v", tags=["t"])
         await a.get(key)
     reads = await redis.calls("hmget")
 
@@ -237,11 +360,12 @@ async def test_keys_that_l1_answers_stay_warm_in_redis(world, redis):
 
     async def has_cooled():
         await asyncio.gather(*(a.get("hot") for _ in range(100)), a.get("read"))
+        await a.get("slow", required_tag="t")
         await asyncio.sleep(0.2)  # Redis counts idleness in whole seconds.
         return await idle_seconds("idle") >= 4
 
     await eventually(has_cooled)
-    assert max(await idle_seconds("hot"), await idle_seconds("read")) <= 2
+    assert max([await idle_seconds(key) for key in ("hot", "read", "slow")]) <= 2
     assert await redis.calls("touch") <= 5
     assert await redis.calls("hmget") - reads < 50  # The heartbeats' own.
 

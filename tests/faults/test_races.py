@@ -206,7 +206,7 @@ async def test_bookkeeping_returns_to_its_baseline(world, redis, origin):
         return (
             set(await redis.client.keys()) == baseline
             and await redis.client.xlen("pannier:{pannier}:log") == 1
-            and await redis.client.zcard("pannier:{pannier}:marks") == 3  # Epoch, floor, sweep.
+            and await redis.client.zcard("pannier:{pannier}:marks") == 4  # Epoch, floor, sweeps.
             and not await a.metric("cache_tag_marks") + await a.metric("cache_l1_entries")
         )
 
@@ -216,6 +216,7 @@ async def test_bookkeeping_returns_to_its_baseline(world, redis, origin):
 async def test_forgotten_tag_marks_revive_nothing(world, redis, origin, write):
     limits = {"max_tag_marks": 10}
     a, b = [await world.sidecar(redis, origin, limits=limits) for _ in range(2)]
+    await eventually(lambda: redis.client.zscore("pannier:{pannier}:marks", "r:"))  # Swept once.
     origin.put("untagged", b"u")
     await b.get_many(["k", "untagged"])
     write(b"v2")

@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from tests.api.test_atomics import count, put
+from tests.support.statuses import fails_with
 from tests.support.waiting import eventually
 from tests.topologies.fleets import tiers, values
 from tests.topologies.test_failover import PLACES, deploy_at
@@ -72,6 +73,29 @@ async def test_a_newcomer_repairs_a_loss_from_before_it_joined(deploy):
         await fleet.redis.promote_replica(primary)
     await fleet.working(a, b)
     assert await b.value("session") == b"ada"
+
+
+async def test_a_shard_that_was_away_for_longer_than_the_log_keeps_originals(deploy):
+    fleet = await deploy("cluster", shards=3)
+    fleet.origin, log = None, fleet.redis.primary()
+    for node in fleet.redis.nodes:
+        await node.ask("CONFIG", "SET", "cluster-node-timeout", 120_000)
+    primary = next(shard[0] for shard in fleet.redis.shards if shard[0] is not log)
+    a = await fleet.sidecar("a", log_max_entries=10, replica_wait=0)
+    (session, counter), (kept, deleted) = fleet.keys_on(log, 2), fleet.keys_on(primary, 2)
+    for key in (session, kept, deleted):
+        await put(a, key, b"ada")
+    await fleet.redis.replicated()
+    with primary.lagging():
+        await a.call("Delete", key=deleted)
+        primary.kill()
+    for _ in range(300):
+        await count(a, counter)
+    with fails_with("UNAVAILABLE", "was not carried out"):
+        await count(a, kept)
+    await fleet.redis.promote_replica(primary)
+    await fleet.working(a)
+    assert [await a.value(key) for key in (session, kept, deleted)] == [b"ada", b"ada", None]
 
 
 async def planned_failovers(fleet, times):

@@ -44,7 +44,7 @@ class Alone(Fleet):
             if entry.is_original:
                 target.store.owns_originals = True
                 if entry.tags:
-                    target.store.marks.vouch_for_originals = target.store.drop_invalidated
+                    target.store.marks.check_originals = target.store.drop_invalidated
             if record.version and target.store.origin is None:
                 target.store.versions.see_cached(key, record.version, entry.fresh_until)
         return self._logged()

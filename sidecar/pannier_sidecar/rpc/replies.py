@@ -21,7 +21,7 @@ _TIERS = {Served.L1: pb.TIER_L1, Served.L2: pb.TIER_L2, Served.ORIGIN: pb.TIER_O
 TIER_BYTES = {served: bytes([tier]) for served, tier in _TIERS.items()}
 _L1_FIELD = _fields(tier=pb.TIER_L1)
 _NOT_FOUND_FIELD = _fields(outcome=pb.OUTCOME_NOT_FOUND)
-# Its moment is the earliest of all, so that the Set that follows replaces no value that it missed.
+# A Set as of 1 is always refused, so the caller cannot overwrite a value that the miss did not see.
 _UNSURE_FIELDS = _fields(unsure=True, as_of=1)
 _OUTCOME_FIELDS = {
     Served.MISS: _fields(outcome=pb.OUTCOME_MISS),

@@ -4,13 +4,14 @@ Redis evicts the keys that it has not been asked for, and L1 hides the reads of 
 sidecar tells Redis, in a few commands, which keys its L1 has answered.
 
 A mark ends values without removing them, and an original may have ten years left. So one elected
-sidecar sweeps Redis for dead values: after an `all`, after an epoch has ended, and before a tag's
+sidecar sweeps Redis for dead values: after a clear, after an epoch has ended, and before a tag's
 mark is forgotten, since an original that it ended would then be alive again. A sweep removes only
 what every reader already takes for dead, so it is safe beside writes, and safe to repeat.
 """
 
 import asyncio
 from collections import defaultdict
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -45,16 +46,11 @@ KEYS_PER_PAGE = 250
 # A sweep pauses for this share of the time that each page took.
 PAUSE_SHARE = 0.5
 SWEEP_TERM = 5.0
-# After a sweep, the next waits for as long as that one took, but no longer than this.
-LONGEST_REST = 10.0
-
-
-class Tagged(NamedTuple):
-    """An original that has tags."""
-
-    key: str
-    position: int
-    tags: list[str]
+RENEWAL_INTERVAL = SWEEP_TERM / 3
+# After a sweep, the fleet rests for some times as long as it took, so constant clears spare Redis.
+REST_FACTOR, LONGEST_REST = 4, 20.0
+_LATER = 0
+_DEFAULTS = NamespaceSettings()
 
 
 async def keep_warm(fleet: RedisFleet) -> None:
@@ -80,106 +76,155 @@ async def keep_warm(fleet: RedisFleet) -> None:
 
 
 class Sweeper:
+    """Sweeps whenever the heartbeats say that it is wanted, and no other sidecar is at it."""
+
     def __init__(self, fleet: RedisFleet) -> None:
         self._fleet = fleet
         self._election = Election(fleet, "role:sweep", SWEEP_TERM)
         self._clock = fleet.cache.context.clock
         self._renew_at = 0.0
-        self._has_warned = False
+        self._warnings: set[str] = set()
 
     async def run(self) -> None:
         wanted = self._fleet.follower.sweep_wanted
         while await wanted.wait():
-            began_at = self._clock()
             try:
-                if not (rest := await self._election.hold()):
-                    self._renew_at = began_at + SWEEP_TERM / 3
-                    await self._sweep(self._fleet.connections.session())
-                    rest = min(self._clock() - began_at, LONGEST_REST)
-                    await asyncio.sleep(min(rest, SWEEP_TERM / 3))
-                    await self._election.resign()
+                await self._keep_role()
+                began_at = self._clock()
+                await self._sweep(self._fleet.connections.session())
+                rest = min(REST_FACTOR * (self._clock() - began_at), LONGEST_REST)
+                rests_until = self._clock() + rest
+                while (left := rests_until - self._clock()) > 0:
+                    await self._keep_role()
+                    await asyncio.sleep(min(left, RENEWAL_INTERVAL))
+                self._renew_at = 0
+                await self._election.resign()
             except Unavailable:
-                rest = SWEEP_TERM / 3
-            await asyncio.sleep(rest)
+                await asyncio.sleep(RENEWAL_INTERVAL)
             wanted.clear()
+
+    async def _keep_role(self) -> None:
+        if (now := self._clock()) >= self._renew_at:
+            if await self._election.hold():
+                raise Unavailable("another sidecar sweeps")
+            self._renew_at = now + RENEWAL_INTERVAL
 
     async def _sweep(self, session: Session) -> None:
         epoch, position, _ = self._fleet.follower.applied
         marks = await read_marks(session, epoch, position, position)
         if marks is None or not (wanted := marks.positions["w"].keys() - {""}):
             return
-        is_done = True
+        if marks.were_forgotten_early:
+            self._warn_once("tags outran the sweeps, which ended older originals that have tags")
+        sweep, is_done = Sweep(self._fleet, session, epoch, marks), True
         try:
             for server in session.primaries():
-                await self._sweep_server(session, server, epoch, marks)
+                async for _ in sweep.walk(server):
+                    await self._keep_role()
         except Refused as refusal:
             if not refusal.is_forbidden:
                 raise
-            if not self._has_warned:
-                message = "Redis refuses SCAN, so invalidated values stay until they expire"
-                log.warning(message, reason=refusal.message)
-            is_done, self._has_warned = False, True
-        await session.main.run(
-            END_SWEEP, session.keys.log_keys, epoch, position, int(is_done), *wanted
-        )
+            is_done = False
+            self._warn_once(
+                "Redis refuses SCAN, so invalidated values stay until they expire, and forgetting "
+                "a tag's mark ends the older originals that have any tags"
+            )
+        results = int(is_done), int(sweep.has_met_tagged_originals)
+        await session.main.run(END_SWEEP, session.keys.log_keys, epoch, position, *results, *wanted)
 
-    async def _sweep_server(
-        self, session: Session, server: Connection, epoch: str, marks: FleetMarks
-    ) -> None:
-        prefix, wanted, cursor = session.keys.all_values, marks.positions["w"], b"0"
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning(message)
+
+
+class Tagged(NamedTuple):
+    """A value that has tags."""
+
+    key: str
+    position: int
+    is_original: bool
+    tags: list[str]
+
+
+class Sweep:
+    """One walk through the keys, by the marks as they were when it began."""
+
+    def __init__(self, fleet: RedisFleet, session: Session, epoch: str, marks: FleetMarks) -> None:
+        self.has_met_tagged_originals = False
+        self._fleet = fleet
+        self._session = session
+        self._epoch = epoch
+        self._marks = marks
+
+    async def walk(self, server: Connection) -> AsyncIterator[None]:
+        """Sweeps one server's keys, and yields after each page."""
+        prefix, wanted, cursor = self._session.keys.all_values, self._marks.positions["w"], b"0"
+        clock = self._fleet.cache.context.clock
         while True:
-            began_at = self._clock()
-            if began_at >= self._renew_at:
-                if await self._election.hold():
-                    raise Unavailable("another sidecar sweeps")
-                self._renew_at = began_at + SWEEP_TERM / 3
+            began_at = clock()
             cursor, page = await server.call(
                 "SCAN", cursor, "MATCH", f"{prefix}*", "COUNT", KEYS_PER_PAGE
             )
             by_namespace = defaultdict[str, list[str]](list)
             for name in map(_text, page):
-                by_namespace[name[len(prefix) :].partition(":")[0]].append(name)
-            for namespace, names in by_namespace.items():
-                if namespace in wanted or EVERY_NAMESPACE in wanted:
-                    await self._sweep_keys(session, epoch, marks, namespace, names)
+                namespace, _, key = name[len(prefix) :].partition(":")
+                by_namespace[namespace].append(key)
+            for namespace, keys in by_namespace.items():
+                is_wanted = namespace in wanted or EVERY_NAMESPACE in wanted
+                if is_wanted and (tagged := await self._remove(namespace, dict.fromkeys(keys, 0))):
+                    await self._remove_by_tags(namespace, tagged)
             if cursor == b"0":
                 return
-            await asyncio.sleep(PAUSE_SHARE * (self._clock() - began_at))
+            yield
+            await asyncio.sleep(PAUSE_SHARE * (clock() - began_at))
 
-    async def _sweep_keys(
-        self, session: Session, epoch: str, marks: FleetMarks, namespace: str, names: list[str]
-    ) -> None:
-        settings = self._fleet.settings.namespaces.get(namespace) or NamespaceSettings()
-        own, positions = marks.of(namespace), marks.positions
-        common = epoch, positions["e"][epoch], own.copies, own.originals
-        options = int(settings.min_version_ttl * 1000), int(EVERY_NAMESPACE in positions["w"])
-        replies = await session.run_on_keys(SWEEP, names, (*common, *options), [()] * len(names))
-        tagged, start = list[Tagged](), len(session.keys.values(namespace))
-        for name, reply in zip(names, replies, strict=True):
-            if isinstance(reply, Unavailable):
-                raise reply
-            for position, tags in reply:
-                tagged.append(Tagged(name[start:], position, [*map(_text, tags)]))
-        if tagged:
-            await self._remove_ended(session, epoch, namespace, tagged)
+    async def _remove(self, namespace: str, tags_from: dict[str, int]) -> list[Tagged]:
+        """Removes the keys' dead values, and returns those whose tags have yet to be judged.
 
-    async def _remove_ended(
-        self, session: Session, epoch: str, namespace: str, originals: list[Tagged]
-    ) -> None:
-        """Removes the originals that one of their tags has ended.
-
-        They go through the log, so that a shard which loses the deletes has them replayed.
+        `tags_from` has, for each key, the position from which its tags leave it alive, or 0.
         """
-        marks = await read_tag_marks(session, epoch, namespace, [each.tags for each in originals])
-        logged = []
-        for (key, position, _), mark in zip(originals, marks, strict=True):
-            if position < mark:
-                # It holds off no Set, and goes to no other region.
-                ended = Invalidation(
+        settings = self._fleet.settings.namespaces.get(namespace) or _DEFAULTS
+        own, epoch, prefix = (
+            self._marks.of(namespace),
+            self._epoch,
+            self._session.keys.values(namespace),
+        )
+        began, version_ms = self._marks.positions["e"][epoch], int(settings.min_version_ttl * 1000)
+        keys, tagged = list(tags_from), list[Tagged]()
+        while keys:
+            replies = await self._session.run_on_keys(
+                SWEEP,
+                [prefix + key for key in keys],
+                (epoch, began, own.copies, own.originals, version_ms),
+                [(tags_from[key],) for key in keys],
+            )
+            later = []
+            for key, reply in zip(keys, replies, strict=True):
+                if isinstance(reply, Unavailable):
+                    raise reply
+                if reply == _LATER:
+                    later.append(key)
+                for position, is_original, tags in reply or ():
+                    tagged.append(Tagged(key, position, bool(is_original), [*map(_text, tags)]))
+            keys = later
+        return tagged
+
+    async def _remove_by_tags(self, namespace: str, values: list[Tagged]) -> None:
+        session, ended, logged = self._session, dict[str, int](), []
+        marks = await read_tag_marks(session, self._epoch, namespace, [v.tags for v in values])
+        for (key, position, is_original, _), mark in zip(values, marks, strict=True):
+            self.has_met_tagged_originals |= is_original
+            if position < mark and is_original and session.is_cluster:
+                # Its mark will be forgotten, so a shard that loses the delete must find it in the
+                # log. The entry holds off no Set, and goes to no other region.
+                delete = Invalidation(
                     namespace, (key,), source="set", relayed=True, spared_from=mark
                 )
-                logged.append(asyncio.shield(self._fleet.submit(ended)))
-        await asyncio.gather(*logged)
+                logged.append(asyncio.shield(self._fleet.submit(delete)))
+            elif position < mark:
+                ended[key] = mark
+        await asyncio.gather(self._remove(namespace, ended), *logged)
 
 
 def _text(data: bytes) -> str:

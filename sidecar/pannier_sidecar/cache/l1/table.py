@@ -124,8 +124,7 @@ class Table:
             reply = chunk[at + key_end : at + reply_end]
             reads = policy.reads[slot] = policy.reads[slot] + 1
             if self._storage.room_for_answered > 0 and key not in self._answered:
-                self._answered.add(key)
-                self._storage.room_for_answered -= len(key) + _ANSWERED_KEY_BYTES
+                self._note_answered(key)
             if reads % _READS_PER_NOTICE == _FIRST_NOTICE:
                 self._notice(slot)
                 if reads > _FIRST_NOTICE:
@@ -146,6 +145,8 @@ class Table:
         if not (slot := self._find(key)):
             self._policy.miss(fingerprint_of(key.encode(), self._number))
             return None
+        if self._storage.room_for_answered > 0 and key not in self._answered:
+            self._note_answered(key)
         if self._policy.hit(slot) % _READS_PER_NOTICE == _FIRST_NOTICE:
             self._notice(slot)
         return record.read_entry(*self._arena.locate(slot))
@@ -203,7 +204,7 @@ class Table:
         return [record.read_key(*self._arena.locate(slot)).decode() for slot in best]
 
     def take_answered(self) -> list[str]:
-        """The keys that `hit` has answered since the last call, the hottest first.
+        """The keys that were read here since the last call, the hottest first.
 
         A hot reply's hit notes nothing, so its count of reads is compared instead.
         """
@@ -233,6 +234,10 @@ class Table:
         slot = self._index.find(hash(key) ^ self._generation)
         is_match = slot and record.read_key(*self._arena.locate(slot)) == key.encode()
         return slot if is_match else NONE
+
+    def _note_answered(self, key: str) -> None:
+        self._answered.add(key)
+        self._storage.room_for_answered -= len(key) + _ANSWERED_KEY_BYTES
 
     def _notice(self, slot: int) -> None:
         if not self._policy.is_negative(slot):

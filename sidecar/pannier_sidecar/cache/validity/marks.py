@@ -5,16 +5,16 @@ of the last invalidation of a tag or a namespace. The entry is dead if a mark th
 later. Invalidating is therefore one write, however many entries it reaches.
 
 Tag marks cannot be kept for ever. The floor stands in for those that were forgotten, and ends every
-tagged entry that is older. A copy is then loaded again. An original cannot be, so whoever holds it
-vouches for it instead, which gives it a later position: Redis by its own marks, or else L1 before
-the mark is forgotten.
+tagged entry that is older. A copy is then loaded again. An original cannot be, so its tags are
+checked once more, and it gets a position after the floor if none of them has ended it. That check
+uses Redis's marks. With no Redis, it is made on all of L1 before a mark is forgotten.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pannier_sidecar.cache.fleet import Invalidation
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation
 from pannier_sidecar.cache.history import BoundedMap, Budget
 from pannier_sidecar.cache.model import ANY_TAG, NEVER, Entry
 
@@ -52,13 +52,14 @@ class Marks:
         """Its mark for originals, which some invalidations spare. It is never after `copies`."""
         self.tag_floor = 0
         self.latest_tag = 0
-        self.vouch_for_originals: Callable[[], None] | None = None
+        self.check_originals: Callable[[], None] | None = None
         """With no Redis: called before a mark is forgotten early."""
-        self._vouched_until = 0
+        self._checked_until = 0
         self._max_tags = max_tags
         self._tags = BoundedMap[tuple[int, float]](budget, self._raise_floor)
         # An invalidation that is not logged yet has no position, so it is marked with its time.
-        self._pending_everything: float | None = None
+        self._pending_copies: float | None = None
+        self._pending_originals: float | None = None
         self._pending_tags: dict[str, float] = {}
 
     def __len__(self) -> int:
@@ -73,7 +74,8 @@ class Marks:
         """Whether a value with these tags is dead, if its load began at that position and time."""
         if position < (self.originals if is_original else self.copies):
             return True
-        if self._pending_everything is not None and began_at <= self._pending_everything:
+        pending = self._pending_originals if is_original else self._pending_copies
+        if pending is not None and began_at <= pending:
             return True
         if tags and position < self.tag_floor:
             return True
@@ -98,7 +100,7 @@ class Marks:
         return max(self.copies, self.tag_floor if tags else 0, *marks)
 
     def settles(self, entry: Entry, check: TagCheck | None) -> bool:
-        """Whether `kills` is right about a value from Redis, which `check` may vouch for first.
+        """Whether `kills` is right about a value from Redis, once `check` has been applied to it.
 
         If not, it is an original from before the floor, and Redis must be asked about its tags.
         """
@@ -114,14 +116,19 @@ class Marks:
 
     def begin(self, invalidation: Invalidation, now: float) -> None:
         if invalidation.all:
-            self._pending_everything = now
+            self._pending_copies = now
+            if invalidation.spared_from != COPIES_ONLY:
+                self._pending_originals = now
         self._pending_tags.update(dict.fromkeys(invalidation.tags, now))
         self.changes += 1
 
     def settle(self, invalidation: Invalidation, begun_by: float) -> None:
         """Ends what `begin` started, unless it has been started again since `begun_by`."""
-        if invalidation.all and (self._pending_everything or NEVER) <= begun_by:
-            self._pending_everything = None
+        if invalidation.all and (self._pending_copies or NEVER) <= begun_by:
+            self._pending_copies = None
+        reaches_originals = invalidation.all and invalidation.spared_from != COPIES_ONLY
+        if reaches_originals and (self._pending_originals or NEVER) <= begun_by:
+            self._pending_originals = None
         covers_tags = invalidation.all and not invalidation.spared_from
         for tag in list(self._pending_tags) if covers_tags else invalidation.tags:
             if self._pending_tags.get(tag, NEVER) <= begun_by:
@@ -165,7 +172,7 @@ class Marks:
             if marked_at >= before or position >= below:
                 return False
             # Whatever is older than this mark has expired, or was given a later position by Touch.
-            self._vouched_until = max(self._vouched_until, position)
+            self._checked_until = max(self._checked_until, position)
             self._tags.forget_oldest()
         return True
 
@@ -174,7 +181,7 @@ class Marks:
             self._tags.forget_oldest()
 
     def _raise_floor(self, _: str, mark: tuple[int, float]) -> None:
-        if mark[0] > self._vouched_until and self.vouch_for_originals is not None:
-            self.vouch_for_originals()
-            self._vouched_until = self.latest_tag
+        if mark[0] > self._checked_until and self.check_originals is not None:
+            self.check_originals()
+            self._checked_until = self.latest_tag
         self.tag_floor = max(self.tag_floor, mark[0])

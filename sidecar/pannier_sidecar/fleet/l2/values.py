@@ -106,7 +106,7 @@ class Values:
                 continue
             (meta, data), now_ms = row
             if not (meta and data and (decoded := decode(data, (prefix + key).encode()))):
-                results.append(None)
+                results.append(self._why_unread(meta, followed))
                 continue
             (_, state, version, load_id, position, load_seconds, _), tags, value = decoded
             try:
@@ -135,3 +135,12 @@ class Values:
             )
             results.append(entry)
         return results
+
+    def _why_unread(self, meta: bytes | None, epoch: bytes) -> Unavailable | None:
+        """None if a value that does not decode is a miss. One from a later epoch is not."""
+        its_epoch, position, *_ = [*(meta or b"").split(), b"", b""]
+        is_later = position.isdigit() and int(position[:20]) > self._context.trust.position
+        if its_epoch == epoch or not is_later:
+            return None
+        self._follower.must_beat.set()
+        return Unavailable("this sidecar has yet to hear of the value's epoch")

@@ -253,7 +253,16 @@ def _is_full(refusal: Refused) -> bool:
 
 def _marking(part: Part) -> str:
     """What appending.lua is to mark, besides any tags."""
-    return "all" if part.invalidation.all else "hold" if part.has_tagged_originals else ""
+    if part.invalidation.all:
+        return "all"
+    if any(map(_names_a_cache, part.invalidation.tags)):
+        return "sweep"
+    return "hold" if part.has_tagged_originals else ""
+
+
+def _names_a_cache(tag: str) -> bool:
+    """Whether invalidating the tag is a clear, as Spring's and Keyv's are, which frees memory."""
+    return tag.endswith("::") or tag.startswith("keyv:")
 
 
 def _after_refusal(part: Part, refused: list[Submission], refusal: Refused) -> Part | None:

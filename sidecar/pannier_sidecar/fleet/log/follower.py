@@ -111,6 +111,14 @@ class Follower:
         if is_following and session.failure is None:
             self._apply(session, deque((entry,)))
 
+    def invalidations_after(self, position: int) -> list[LogEntry] | None:
+        """The entries since then that may have ended an original, or None if some are forgotten."""
+        known = self.recent.invalidations
+        return known.after(position) if known.complete_after <= position else None
+
+    def end_copies(self) -> None:
+        self.repairer.end_copies()
+
     def end_epoch(self, epoch: str) -> None:
         """Asks for a new epoch, because this one's values may have missed invalidations."""
         self.repairer.end_epoch(epoch)
@@ -221,7 +229,9 @@ class Follower:
         has_lost_own = any(own.learned_at < sent_at for own in recent.unread.values())
         if is_whole and not has_lost_own and self.repairer.knows_every_namespace:
             return True
-        await self.repairer.repair(session)
+        checked_in = self.membership.checked_in or session
+        has_moved = checked_in.server_id != session.server_id or self.follows_failover
+        await self.repairer.repair(session, has_moved=has_moved and checked_in is not session)
         return False
 
     def _apply(self, session: Session, entries: deque[LogEntry]) -> bool:
@@ -267,6 +277,8 @@ class Follower:
 
     def _apply_invalidation(self, entry: LogEntry, invalidation: Invalidation) -> None:
         self._cache.apply(invalidation, entry.position, has_begun=entry.nonce in self.begun)
+        if invalidation.holds_off_sets:
+            self.recent.invalidations.add(entry)
 
     def _hindrance(self) -> str | None:
         """What keeps heartbeats from extending the trust, if that is known."""

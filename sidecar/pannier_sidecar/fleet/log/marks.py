@@ -27,6 +27,12 @@ class FleetMarks:
             else:
                 self.positions[kind][namespace] = _position_of(score)
 
+    @property
+    def were_forgotten_early(self) -> bool:
+        """Whether a mark has gone that originals had to keep until the next sweep."""
+        held, released = (self.positions[kind].get("", 0) for kind in "hr")
+        return bool(held and released) and max(self.positions["f"].values(), default=0) > released
+
     def of(self, namespace: str) -> MarksSnapshot:
         marks = MarksSnapshot(
             self._tags[namespace], tag_floor=self.positions["f"].get(namespace, 0)

@@ -11,8 +11,8 @@ from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.session import Session
 
 # Beyond D, for a reconnect's longest pause and for a failover to be known to every Sentinel.
-# It is just over the 3 s of release 0.2, which can end copies only by ending the epoch, and so must
-# be first while the fleet has such members.
+# A member of release 0.2 ignores the mark that ends every copy. So this is a little longer than its
+# 3 s, after which it ends the epoch instead.
 ROLL_CALL_GRACE = 3.25
 # A healthy replica acknowledges a write within a round trip.
 REPLICA_PATIENCE = 0.1

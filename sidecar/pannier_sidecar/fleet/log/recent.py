@@ -1,6 +1,6 @@
 """The log entries that this sidecar remembers, so that it can restore those that Redis loses."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
@@ -19,6 +19,26 @@ class Remembered:
     learned_at: float
 
 
+class RecentInvalidations:
+    """The entries that may have ended an original. No flood of writes pushes them out."""
+
+    def __init__(self, position: int) -> None:
+        self.entries: deque[LogEntry] = deque()
+        self.complete_after = position
+        self._bytes = 0
+
+    def add(self, entry: LogEntry) -> None:
+        self.entries.append(entry)
+        self._bytes += len(entry.data)
+        while len(self.entries) > MAX_ENTRIES or self._bytes > MAX_BYTES:
+            oldest = self.entries.popleft()
+            self._bytes -= len(oldest.data)
+            self.complete_after = max(self.complete_after, oldest.position)
+
+    def after(self, position: int) -> list[LogEntry]:
+        return [entry for entry in self.entries if entry.position > position]
+
+
 class RecentEntries:
     def __init__(self) -> None:
         self.cursor = Cursor(0, "")
@@ -29,6 +49,7 @@ class RecentEntries:
         """An unbroken stretch of the log that ends at the cursor, by nonce."""
         self.unread: dict[str, Remembered] = {}
         """Entries that this sidecar wrote and has not read back yet, by nonce."""
+        self.invalidations = RecentInvalidations(0)
         self._bytes = 0
 
     def __contains__(self, nonce: str) -> bool:
@@ -67,6 +88,7 @@ class RecentEntries:
         self.applied.clear()
         self.unread.clear()
         self._bytes, self.newest = 0, head
+        self.invalidations = RecentInvalidations(head.position)
         if stretch and stretch[-1].entry.cursor == head:
             for known in stretch:
                 if known.entry.previous != self.cursor.nonce:

@@ -29,6 +29,7 @@ from pannier_sidecar.cache.fleet import (
 )
 from pannier_sidecar.config.namespace import NamespaceSettings
 from pannier_sidecar.fleet.log.entries import Cursor, LogEntry
+from pannier_sidecar.fleet.log.marks import read_tag_marks
 from pannier_sidecar.fleet.log.recent import RecentEntries, Remembered
 from pannier_sidecar.fleet.log.snapshot import Snapshot, take_snapshot
 from pannier_sidecar.fleet.redis import scripts
@@ -86,6 +87,10 @@ class Repairer:
         self.epoch_to_end, self.is_sound = epoch, False
         self.must_beat.set()
 
+    def end_copies(self) -> None:
+        log.warning("Redis may have lost writes that are not remembered; ending every copy")
+        self._restore(Invalidation(EVERY_NAMESPACE, all=True, spared_from=COPIES_ONLY))
+
     def repeat_keys(self, position: int, concerns: Callable[[str, str], bool]) -> None:
         """Repeats the key invalidations after `position`, around a shard that has been deposed.
 
@@ -123,7 +128,8 @@ class Repairer:
             return
         await self._restart(session, epoch, sent_at, epoch_began_at=sent_at - age)
 
-    async def repair(self, session: Session) -> None:
+    async def repair(self, session: Session, *, has_moved: bool) -> None:
+        """Mends a broken chain. With `has_moved`, it was last whole on another server."""
         self.is_sound = False
         recent, sent_at = self._recent, self._clock()
         newest_first = [known.entry.cursor for known in reversed(recent.applied.values())]
@@ -140,7 +146,24 @@ class Repairer:
             self.lost_until = max(self.lost_until, *(entry.position for entry in lost))
             self._restore_entries(lost)
         else:
+            if has_moved:
+                await self._repeat_unchecked(session, newest_first[-1].position)
             await self._restart(session, self.epoch, sent_at)
+
+    async def _repeat_unchecked(self, session: Session, after: int) -> None:
+        """Repeats the invalidations that the log was trimmed of before they could be looked for.
+
+        A repeated tag would also end later originals, so it is left out if Redis has its mark.
+        """
+        for entry in self._recent.invalidations.after(after - 1):
+            if (again := entry.repetition()) and again.tags:
+                each = [[tag] for tag in again.tags]
+                marks = await read_tag_marks(session, self.epoch, again.namespace, each)
+                again.tags = [
+                    t for t, m in zip(again.tags, marks, strict=True) if m < entry.position
+                ]
+            if again and (again.keys or again.tags or again.all):
+                self._restore(again)
 
     async def prepare_for(
         self, added: Mapping[str, NamespaceSettings], session: Callable[[], Session]
@@ -189,7 +212,7 @@ class Repairer:
             log.warning("the invalidation log broke off; emptying L1")
             if self.lost_until > recent.cursor.position:
                 # The entries that were missed may have reused positions, and cannot be repeated.
-                self._restore(Invalidation(EVERY_NAMESPACE, all=True, spared_from=COPIES_ONLY))
+                self.end_copies()
         elif self.epoch:
             log.warning("the log began anew, which ends every value, originals too")
             self.past_epochs.append((self.epoch, recent.newest.position))

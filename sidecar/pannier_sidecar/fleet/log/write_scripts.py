@@ -16,7 +16,7 @@ from pannier_sidecar.cache.write.atomics import NOT_A_COUNTER, OVERFLOW
 from pannier_sidecar.fleet.l2.records import Layout
 from pannier_sidecar.fleet.log.batch import Part, Submission
 from pannier_sidecar.fleet.log.follower import Follower
-from pannier_sidecar.fleet.redis.connection import Argument
+from pannier_sidecar.fleet.redis.connection import Argument, Unsent
 from pannier_sidecar.fleet.redis.scripts import Script
 
 Arguments = Sequence[Argument]
@@ -142,12 +142,14 @@ class WriteScripts:
 
 
 def note_replies(submissions: list[Submission], replies: list[Any]) -> None:
-    """A write whose reply is a failure keeps its unknown outcome."""
+    """Gives each write its results. After a failure, its outcome stays unknown if it was sent."""
     for submission, reply in zip(submissions, replies, strict=True):
         write = submission.write
         assert write is not None
         if type(reply) is int:
             write.outcome = _OUTCOMES.get(reply, "unchanged")
+        elif type(reply) is Unsent:
+            write.outcome = "unsent"
         elif type(reply) is list:
             code, first, *rest = reply
             write.outcome = _OUTCOMES.get(code, "unchanged")

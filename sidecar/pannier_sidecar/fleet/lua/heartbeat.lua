@@ -13,6 +13,7 @@ end
 
 local is_new_server, is_overdue = answer_roll(head[2][2], server, member, answer, patience_ms + 0)
 if is_overdue then
+  -- Originals are spared from position 1 on, which is all of them.
   local data = '{"format":1,"member":"","namespace":"*","all":true,"source":"roll_call","spared_from":1}'
   mark_everything('*', log_own(data, tonumber(lost_until)), 1)
   clear_roll(head[2][2], server)
@@ -71,7 +72,7 @@ end
 local page = read_after(head, after, count)
 redis.call('XTRIM', log, 'MINID', digits(math.max(math.min(position_of(head), now_us - log_us), 0)))
 -- A member that has just stored a longer-lived entry takes up to its delay to say so.
-prune_marks(digits(now_us - life - delay_ms * 1000), 500)
+prune_marks(digits(now_us - life - delay_ms * 1000), 500, 0)
 local oldest_mark = redis.call('ZRANGE', marks, '(0', digits(position_of(head)), 'BYSCORE', 'LIMIT', 0, 1, 'WITHSCORES')[2]
 return {
   page,

@@ -20,7 +20,10 @@ local function grant(key, load_id, is_live)
 end
 
 local function decide(key, fields, load_id, rejected_load, is_live)
-  local value_epoch, _, value_id, _, _, keep_until = parse_meta(fields[1])
+  local value_epoch, value_position, value_id, _, _, keep_until = parse_meta(fields[1])
+  if value_epoch and value_epoch ~= epoch and tonumber(value_position) > tonumber(position) then
+    return NEW_VALUE, 0 -- It is from an epoch that the sidecar has yet to hear of.
+  end
   if value_epoch == epoch and now < tonumber(keep_until) and rejected_load ~= value_id and rejected_load ~= '-1' then
     return NEW_VALUE, 0
   end

@@ -4,11 +4,14 @@
 --   t:<namespace>:<tag>
 --   e:<epoch>      where the epoch began
 --   a:<namespace>  the last `all`. The namespace * stands for every one.
---   p:<namespace>  equal to a:, if that `all` spared the originals from o:<namespace> on
+--   p:<namespace>  the last `all` that spared some originals. It counts only while it equals a:.
+--   o:<namespace>  where the originals begin that it spared
 --   f:<namespace>  the floor: the latest tag mark that was forgotten
---   w:<namespace>  a sweep of dead values is wanted from here on; w: alone, of any namespace
---   s:             the originals that the tag marks up to here have ended are removed
---   r:             tag marks may be forgotten only up to here. Absent until an original has tags.
+--   w:<namespace>  a sweep of dead values is wanted, up to here. w: alone is the latest of these.
+-- A tag's mark must outlast the originals that it has ended. These three see to that:
+--   h:             present once an original has had tags
+--   s:             the last sweep of every namespace began here
+--   r:             the same, even if Redis refused the sweep. Marks up to here may be forgotten.
 local log, marks, members = KEYS[1], KEYS[2], KEYS[3]
 
 local function position_of(entry)
@@ -65,13 +68,16 @@ local function ensure_epoch(fresh, to_end)
 end
 
 -- Forgets the oldest tag marks, and raises their namespaces' floors in their place.
--- A mark that may have ended an original stays until a sweep has removed that.
-local function prune_marks(before, count)
+-- A mark that may have ended an original stays until a sweep has removed that, unless
+-- the marks are `bytes_over` their bound by so much that Redis is in danger.
+local function prune_marks(before, count, bytes_over)
+  local MOST_BYTES_OVER = 32 * 1024 * 1024
   local old = redis.call('ZRANGE', marks, '(0', before, 'BYSCORE', 'LIMIT', 0, count, 'WITHSCORES')
-  local released = #old > 0 and redis.call('ZSCORE', marks, 'r:')
-  if released and tonumber(old[#old]) > -released then
+  local released = #old > 0 and bytes_over < MOST_BYTES_OVER and mark_of('r:')
+  -- Only the first sweep finds the originals that release 0.2 has stored.
+  if released and tonumber(old[#old]) > released and (released == 0 or mark_of('h:') > 0) then
     want_sweep('*', tonumber(old[#old]))
-    old = redis.call('ZRANGE', marks, '(0', digits(-released), 'BYSCORE', 'LIMIT', 0, #old / 2, 'WITHSCORES')
+    old = redis.call('ZRANGE', marks, '(0', digits(math.abs(released)), 'BYSCORE', 'LIMIT', 0, #old / 2, 'WITHSCORES')
   end
   if #old == 0 then
     return

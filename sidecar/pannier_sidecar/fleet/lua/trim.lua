@@ -36,6 +36,6 @@ local sample = redis.call('ZRANDMEMBER', marks, 64)
 local mark_bytes = MARK_OVERHEAD + ROUNDING * #table.concat(sample) / #sample
 local excess = math.ceil(redis.call('ZCARD', marks) - most_bytes / mark_bytes)
 if most_bytes > 0 and excess > 0 then
-  prune_marks('+inf', math.min(excess, MAX_PRUNED_MARKS))
+  prune_marks('+inf', math.min(excess, MAX_PRUNED_MARKS), excess * mark_bytes)
 end
 return {log_bytes, redis.call('ZCARD', marks) * mark_bytes}

@@ -22,6 +22,7 @@ from pannier_sidecar.fleet.redis.connection import (
     Redirected,
     Reply,
     Row,
+    Unsent,
 )
 from pannier_sidecar.fleet.redis.scripts import Script
 from pannier_sidecar.fleet.redis.session import Session
@@ -50,8 +51,8 @@ class Shard:
     """Clear while keys wait for the first connection, or for a check."""
     wakeup: Wakeup = field(default_factory=Wakeup)
 
-    def away(self) -> Unavailable:
-        return Unavailable(f"Redis at {self.address[0]}:{self.address[1]} is away")
+    def away(self) -> Unsent:
+        return Unsent(f"Redis at {self.address[0]}:{self.address[1]} is away")
 
 
 Redirect = tuple[Shard, Redirected]

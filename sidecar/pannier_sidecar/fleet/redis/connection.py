@@ -50,6 +50,10 @@ class Refused(Unavailable):
         return bool(_FORBIDDEN.search(self.message))
 
 
+class Unsent(Unavailable):
+    """The command's server is away, so it has not run and never will."""
+
+
 class Redirected(Refused):
     """A Cluster node does not serve the key."""
 

@@ -3,8 +3,8 @@
 Values and the log are on different servers, so a shard can fail over or restart, undoing deletes,
 while the log loses nothing. Each shard therefore keeps a watermark: the log entry up to which it
 has run every delete. It goes back in time along with the shard's data. Before the shard serves
-values again, the deletes after it are replayed. If the log does not reach back that far, a new
-epoch begins.
+values again, the deletes after it are replayed. If neither the log nor any sidecar's memory reaches
+back that far, a new epoch begins.
 
 A replay also deletes copies that were stored since, so it runs in full only where something can
 have been lost: once for each incarnation of a shard, which is one unbroken time of one process as
@@ -16,7 +16,8 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from pannier_sidecar.cache.fleet import Token, Unavailable
-from pannier_sidecar.fleet.log.entries import ENTRIES_PER_READ, Cursor, Page
+from pannier_sidecar.fleet.log.entries import ENTRIES_PER_READ, Cursor, LogEntry, Page
+from pannier_sidecar.fleet.log.members import ROLL_CALL_GRACE
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.connection import Address, Connection, Redirected
 from pannier_sidecar.fleet.redis.fitness import read_info
@@ -35,6 +36,10 @@ class LogFollower(Protocol):
 
     @property
     def applied(self) -> Token: ...
+
+    def invalidations_after(self, position: int) -> list[LogEntry] | None: ...
+
+    def end_copies(self) -> None: ...
 
     def end_epoch(self, epoch: str) -> None: ...
 
@@ -56,6 +61,8 @@ class Watermarks:
         self._follower = follower
         self._written: dict[str, LastWrite] = {}
         """By the watermark's key."""
+        self._gap_seen_at: dict[tuple[str, Cursor], float] = {}
+        """By the shard's name and its watermark."""
         self._restored: dict[Address, str] = {}
         """The incarnation that this sidecar last found to have run every delete."""
 
@@ -130,12 +137,12 @@ class Watermarks:
             if raw is None or (page := Page.parse(raw)).epoch != epoch:
                 raise Unavailable("the epoch has changed")
             has_gap = cursor.position < page.first_position and not page.continues(cursor)
+            entries = page.entries
             if must_continue and has_gap and not is_intact:
-                self._follower.end_epoch(epoch)
-                raise Unavailable("a shard lost more than the log remembers")
+                entries = self._bridge_gap(shard, epoch, cursor) + entries
             # By key: the position from which its original is spared, as one that was written since.
             keys: dict[str, int] = {}
-            for entry in page.entries:
+            for entry in entries:
                 if (change := entry.change()) and (again := change.repetition(entry.position)):
                     for key in change.undeleted if is_intact else change.keys:
                         if owns(change.namespace, key):
@@ -145,6 +152,19 @@ class Watermarks:
             if not page.entries or (cursor := page.entries[-1].cursor) == page.head:
                 return page.head
             must_continue = True
+
+    def _bridge_gap(self, shard: Connection, epoch: str, cursor: Cursor) -> list[LogEntry]:
+        """Returns the invalidations that the log no longer has, and ends the copies for its writes.
+
+        A sidecar that does not remember them leaves the others time, and then ends the epoch.
+        """
+        if (remembered := self._follower.invalidations_after(cursor.position)) is not None:
+            self._follower.end_copies()
+            return remembered
+        now = asyncio.get_running_loop().time()
+        if now - self._gap_seen_at.setdefault((shard.name, cursor), now) > ROLL_CALL_GRACE:
+            self._follower.end_epoch(epoch)
+        raise Unavailable("a shard lost more than the log remembers")
 
 
 async def _incarnation(shard: Connection) -> str:
