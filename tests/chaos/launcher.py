@@ -70,7 +70,7 @@ def without_mark_check():
     from pannier_sidecar.cache.validity.marks import Marks
 
     assert Marks.alive_from
-    Marks.alive_from = lambda *_: 0
+    Marks.alive_from = lambda *_, **__: 0
 
 
 def without_epoch_in_a_lease():

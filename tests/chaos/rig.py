@@ -94,6 +94,7 @@ class Rig(ABC):
     async def _start_servers(self):
         deployment = KINDS[self.kind](self.world, detection_ms=int(self.detection * 1000))
         self.redis = await deployment.start()
+        self._log_server = await self._identify_log_server()
         await self.source.start(self.world)
 
     async def _start_pods(self, versions, without):
@@ -113,6 +114,18 @@ class Rig(ABC):
     @abstractmethod
     def _settings(self, user):
         """The rest of one pod's settings."""
+
+    async def _joined(self):
+        """Waits until every pod is trusted on the server that has the log now."""
+        if (server := await self._identify_log_server()) != self._log_server:
+            self._log_server = server
+            # Trust from the last server lasts for D, and would hide a roll call that is still open.
+            await asyncio.sleep(self.delay)
+        for pod in self.pods:
+            await pod.sidecar.joined()
+
+    async def _identify_log_server(self):
+        return (await self.redis.primary().facts("INFO", "server"))["run_id"]
 
     def _note(self, span, spans):
         spans.append(span)

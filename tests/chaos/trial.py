@@ -156,8 +156,7 @@ class Trial(Rig):
             self.faults[fault.__name__] += 1
 
     async def _recovered(self):
-        for pod in self.pods:
-            await pod.sidecar.joined()
+        await self._joined()
         for probe in self._probes:
             await probe.run()
         self._end_trouble()

@@ -147,7 +147,7 @@ class Round(Rig):
         await self._start_pods([version] * 3, without)
         for pod in self.pods:
             self.world.callback(asyncio.create_task(pod.follow_retries()).cancel)
-            await pod.sidecar.joined()
+        await self._joined()
 
     def _settings(self, user):
         namespaces = {name: space.settings() for name, space in self.source.workloads.items()}
@@ -231,8 +231,7 @@ class Round(Rig):
         await self.redis.settled()
         for pod in self._free_pods():
             await self._reach_fleet(pod)
-        for pod in self.pods:
-            await pod.sidecar.joined()
+        await self._joined()
         self._end_trouble()
 
     async def _read_before_the_gates_open(self):
