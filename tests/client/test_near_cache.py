@@ -5,6 +5,7 @@ import random
 import shutil
 import socket as sockets
 import stat
+import tempfile
 import tracemalloc
 from pathlib import Path
 from time import monotonic
@@ -293,7 +294,9 @@ async def test_a_file_that_cannot_be_written_is_emptied_until_it_can(
 
 
 async def test_a_deleted_folder_is_made_again(world, connect, monkeypatch):
-    monkeypatch.setattr("pannier_sidecar.rpc.stamps.SHARED_MEMORY", world.folder)
+    # The test's own folder can be too deep for a unix socket's path.
+    folder = Path(world.enter_context(tempfile.TemporaryDirectory()))
+    monkeypatch.setattr("pannier_sidecar.rpc.stamps.SHARED_MEMORY", folder)
     sidecar = await world.sidecar(**LONG_REUSE)
     path = Path((await stamp_file(sidecar)).path)
     shutil.rmtree(path.parent)

@@ -285,7 +285,8 @@ def _entry_for(part: Part, failures: Failures) -> Part | None:
     """What is to be logged once a Cluster's shards have answered."""
     change = part.without_unchanged() if part.writes else part.invalidation
     failed = [key for key in change.keys if (change.namespace, key) in failures]
-    if part.needs == "deletes":
+    # A replay would carry out a Delete that has failed, so the writer logs its key as a write's.
+    if part.needs == "deletes" or part.is_atomic:
         change = replace(
             change, keys=[k for k in change.keys if (change.namespace, k) not in failures]
         )

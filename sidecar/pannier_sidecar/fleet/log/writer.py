@@ -272,7 +272,7 @@ class Writer:
                 verdict = "may have been" if _may_have_run(write) else "was not"
                 _fail(submission.logged, f"the call {verdict} carried out: {failure.message}")
             if write.is_conditional:
-                if not _may_have_run(write) or (write.is_atomic and needs == "deletes"):
+                if not _may_have_run(write):
                     return
                 self._cache.begin(rest)
                 needs = "entry" if write.is_atomic else needs
