@@ -356,7 +356,10 @@ type GetResponse struct {
 	AsOf uint64 `protobuf:"varint,10,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
 	// With OUTCOME_MISS: the sidecar could not ask Redis, so the key may have a value all the same.
 	// Do not take it for a logout, or for a count of zero. A Set with this miss's `as_of` is refused.
-	Unsure        bool `protobuf:"varint,11,opt,name=unsure,proto3" json:"unsure,omitempty"`
+	Unsure bool `protobuf:"varint,11,opt,name=unsure,proto3" json:"unsure,omitempty"`
+	// With OUTCOME_MISS, unless `unsure`: when the key was found absent. Pass it to the authoritative
+	// Set or the Add that answers the miss.
+	MissedAt      uint64 `protobuf:"varint,12,opt,name=missed_at,json=missedAt,proto3" json:"missed_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -466,6 +469,13 @@ func (x *GetResponse) GetUnsure() bool {
 		return x.Unsure
 	}
 	return false
+}
+
+func (x *GetResponse) GetMissedAt() uint64 {
+	if x != nil {
+		return x.MissedAt
+	}
+	return 0
 }
 
 // The terms on which a near cache may reuse a reply: for a time, while two stamps stay the same.
@@ -1149,7 +1159,12 @@ type SetRequest struct {
 	Authoritative bool `protobuf:"varint,5,opt,name=authoritative,proto3" json:"authoritative,omitempty"`
 	// With `as_of`: the caller may have changed the source, so what is cached may be older than this
 	// value. If the Set is refused it invalidates the key, as a plain Set does.
-	FromWriter    bool `protobuf:"varint,6,opt,name=from_writer,json=fromWriter,proto3" json:"from_writer,omitempty"`
+	FromWriter bool `protobuf:"varint,6,opt,name=from_writer,json=fromWriter,proto3" json:"from_writer,omitempty"`
+	// With `authoritative`: the `missed_at` of the caller's miss, from within the last minute. If an
+	// Invalidate or Delete has covered the key since, the value may be what that was meant to end. The
+	// Set then leaves the key absent, even of a later value, and answers `applied: false`. Other
+	// writes do not count, nor does `copies_only`. A sidecar that cannot tell stores the value.
+	MissedAt      uint64 `protobuf:"varint,7,opt,name=missed_at,json=missedAt,proto3" json:"missed_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1226,6 +1241,13 @@ func (x *SetRequest) GetFromWriter() bool {
 	return false
 }
 
+func (x *SetRequest) GetMissedAt() uint64 {
+	if x != nil {
+		return x.MissedAt
+	}
+	return 0
+}
+
 // What came of a Set.
 type SetResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1289,7 +1311,9 @@ type AddRequest struct {
 	// Not empty, and at most `limits.max_key_bytes` of UTF-8.
 	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
 	// The value, with its tags and TTL. It has no `version` and no `no_store`.
-	Record        *CacheRecord `protobuf:"bytes,3,opt,name=record,proto3" json:"record,omitempty"`
+	Record *CacheRecord `protobuf:"bytes,3,opt,name=record,proto3" json:"record,omitempty"`
+	// As in SetRequest, but an Add that is refused changes nothing, and answers `added: false`.
+	MissedAt      uint64 `protobuf:"varint,4,opt,name=missed_at,json=missedAt,proto3" json:"missed_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1345,10 +1369,17 @@ func (x *AddRequest) GetRecord() *CacheRecord {
 	return nil
 }
 
+func (x *AddRequest) GetMissedAt() uint64 {
+	if x != nil {
+		return x.MissedAt
+	}
+	return 0
+}
+
 // What came of an Add.
 type AddResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// False when the key had a value, which stays.
+	// False when the key had a value, which stays, or was deleted after `missed_at`.
 	Added bool `protobuf:"varint,1,opt,name=added,proto3" json:"added,omitempty"`
 	// Pass to Get to read this change on another pod. It is empty if nothing changed.
 	ConsistencyToken string `protobuf:"bytes,2,opt,name=consistency_token,json=consistencyToken,proto3" json:"consistency_token,omitempty"`
@@ -2929,7 +2960,7 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\tnear_hits\x18\b \x01(\rR\bnearHits\x12&\n" +
 	"\x0fother_near_hits\x18\t \x01(\x04R\rotherNearHits\x12!\n" +
 	"\frequired_tag\x18\n" +
-	" \x01(\tR\vrequiredTag\"\xe5\x02\n" +
+	" \x01(\tR\vrequiredTag\"\x82\x03\n" +
 	"\vGetResponse\x12-\n" +
 	"\aoutcome\x18\x01 \x01(\x0e2\x13.pannier.v1.OutcomeR\aoutcome\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value\x12$\n" +
@@ -2943,7 +2974,8 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\x05reuse\x18\t \x01(\v2\x11.pannier.v1.ReuseR\x05reuse\x12\x13\n" +
 	"\x05as_of\x18\n" +
 	" \x01(\x04R\x04asOf\x12\x16\n" +
-	"\x06unsure\x18\v \x01(\bR\x06unsure\"\xbf\x01\n" +
+	"\x06unsure\x18\v \x01(\bR\x06unsure\x12\x1b\n" +
+	"\tmissed_at\x18\f \x01(\x04R\bmissedAt\"\xbf\x01\n" +
 	"\x05Reuse\x12\x15\n" +
 	"\x06for_ms\x18\x01 \x01(\rR\x05forMs\x12\x17\n" +
 	"\afile_id\x18\x02 \x01(\x06R\x06fileId\x12\x19\n" +
@@ -2993,7 +3025,7 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\x06ttl_ms\x18\x04 \x01(\x04R\x05ttlMs\x12\x19\n" +
 	"\bno_store\x18\x05 \x01(\bR\anoStore\x12\x1b\n" +
 	"\tno_expiry\x18\x06 \x01(\bR\bnoExpiry\x12\x1b\n" +
-	"\texact_ttl\x18\a \x01(\bR\bexactTtl\"\xc9\x01\n" +
+	"\texact_ttl\x18\a \x01(\bR\bexactTtl\"\xe6\x01\n" +
 	"\n" +
 	"SetRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10\n" +
@@ -3002,15 +3034,17 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\x05as_of\x18\x04 \x01(\x04R\x04asOf\x12$\n" +
 	"\rauthoritative\x18\x05 \x01(\bR\rauthoritative\x12\x1f\n" +
 	"\vfrom_writer\x18\x06 \x01(\bR\n" +
-	"fromWriter\"T\n" +
+	"fromWriter\x12\x1b\n" +
+	"\tmissed_at\x18\a \x01(\x04R\bmissedAt\"T\n" +
 	"\vSetResponse\x12\x18\n" +
 	"\aapplied\x18\x01 \x01(\bR\aapplied\x12+\n" +
-	"\x11consistency_token\x18\x02 \x01(\tR\x10consistencyToken\"m\n" +
+	"\x11consistency_token\x18\x02 \x01(\tR\x10consistencyToken\"\x8a\x01\n" +
 	"\n" +
 	"AddRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12/\n" +
-	"\x06record\x18\x03 \x01(\v2\x17.pannier.v1.CacheRecordR\x06record\"P\n" +
+	"\x06record\x18\x03 \x01(\v2\x17.pannier.v1.CacheRecordR\x06record\x12\x1b\n" +
+	"\tmissed_at\x18\x04 \x01(\x04R\bmissedAt\"P\n" +
 	"\vAddResponse\x12\x14\n" +
 	"\x05added\x18\x01 \x01(\bR\x05added\x12+\n" +
 	"\x11consistency_token\x18\x02 \x01(\tR\x10consistencyToken\"\xa4\x01\n" +

@@ -47,6 +47,8 @@ class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Cause.ValueType
     """The key may have changed after the value was read from its source."""
     CAUSE_SET_HELD_OFF: _Cause.ValueType  # 14
     CAUSE_LOAD_FAILED: _Cause.ValueType  # 15
+    CAUSE_DELETED_SINCE_MISS: _Cause.ValueType  # 16
+    """The write followed its caller's miss, and another caller's delete or clear."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
 
@@ -72,6 +74,8 @@ CAUSE_CHANGED_SINCE_READ: Cause.ValueType  # 13
 """The key may have changed after the value was read from its source."""
 CAUSE_SET_HELD_OFF: Cause.ValueType  # 14
 CAUSE_LOAD_FAILED: Cause.ValueType  # 15
+CAUSE_DELETED_SINCE_MISS: Cause.ValueType  # 16
+"""The write followed its caller's miss, and another caller's delete or clear."""
 Global___Cause: _TypeAlias = Cause  # noqa: Y015
 
 class _CopyState:

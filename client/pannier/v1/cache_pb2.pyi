@@ -192,6 +192,7 @@ class GetResponse(_message.Message):
     REUSE_FIELD_NUMBER: _builtins.int
     AS_OF_FIELD_NUMBER: _builtins.int
     UNSURE_FIELD_NUMBER: _builtins.int
+    MISSED_AT_FIELD_NUMBER: _builtins.int
     outcome: Global___Outcome.ValueType
     """Whether there is a value."""
     value: _builtins.bytes
@@ -213,6 +214,10 @@ class GetResponse(_message.Message):
     unsure: _builtins.bool
     """With OUTCOME_MISS: the sidecar could not ask Redis, so the key may have a value all the same.
     Do not take it for a logout, or for a count of zero. A Set with this miss's `as_of` is refused.
+    """
+    missed_at: _builtins.int
+    """With OUTCOME_MISS, unless `unsure`: when the key was found absent. Pass it to the authoritative
+    Set or the Add that answers the miss.
     """
     @_builtins.property
     def failure(self) -> Global___Failure:
@@ -236,10 +241,11 @@ class GetResponse(_message.Message):
         reuse: Global___Reuse | None = ...,
         as_of: _builtins.int = ...,
         unsure: _builtins.bool = ...,
+        missed_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "reuse", b"reuse"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of", b"as_of", "failure", b"failure", "lease", b"lease", "lease_ttl_ms", b"lease_ttl_ms", "outcome", b"outcome", "reuse", b"reuse", "stale", b"stale", "tier", b"tier", "unsure", b"unsure", "value", b"value", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of", b"as_of", "failure", b"failure", "lease", b"lease", "lease_ttl_ms", b"lease_ttl_ms", "missed_at", b"missed_at", "outcome", b"outcome", "reuse", b"reuse", "stale", b"stale", "tier", b"tier", "unsure", b"unsure", "value", b"value", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -590,6 +596,7 @@ class SetRequest(_message.Message):
     AS_OF_FIELD_NUMBER: _builtins.int
     AUTHORITATIVE_FIELD_NUMBER: _builtins.int
     FROM_WRITER_FIELD_NUMBER: _builtins.int
+    MISSED_AT_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """A namespace from the sidecar's settings."""
     key: _builtins.str
@@ -608,6 +615,12 @@ class SetRequest(_message.Message):
     """With `as_of`: the caller may have changed the source, so what is cached may be older than this
     value. If the Set is refused it invalidates the key, as a plain Set does.
     """
+    missed_at: _builtins.int
+    """With `authoritative`: the `missed_at` of the caller's miss, from within the last minute. If an
+    Invalidate or Delete has covered the key since, the value may be what that was meant to end. The
+    Set then leaves the key absent, even of a later value, and answers `applied: false`. Other
+    writes do not count, nor does `copies_only`. A sidecar that cannot tell stores the value.
+    """
     @_builtins.property
     def record(self) -> Global___CacheRecord:
         """The value, with its version, tags and TTL."""
@@ -621,10 +634,11 @@ class SetRequest(_message.Message):
         as_of: _builtins.int = ...,
         authoritative: _builtins.bool = ...,
         from_writer: _builtins.bool = ...,
+        missed_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of", b"as_of", "authoritative", b"authoritative", "from_writer", b"from_writer", "key", b"key", "namespace", b"namespace", "record", b"record"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of", b"as_of", "authoritative", b"authoritative", "from_writer", b"from_writer", "key", b"key", "missed_at", b"missed_at", "namespace", b"namespace", "record", b"record"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -665,10 +679,13 @@ class AddRequest(_message.Message):
     NAMESPACE_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     RECORD_FIELD_NUMBER: _builtins.int
+    MISSED_AT_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """A namespace from the sidecar's settings."""
     key: _builtins.str
     """Not empty, and at most `limits.max_key_bytes` of UTF-8."""
+    missed_at: _builtins.int
+    """As in SetRequest, but an Add that is refused changes nothing, and answers `added: false`."""
     @_builtins.property
     def record(self) -> Global___CacheRecord:
         """The value, with its tags and TTL. It has no `version` and no `no_store`."""
@@ -679,10 +696,11 @@ class AddRequest(_message.Message):
         namespace: _builtins.str = ...,
         key: _builtins.str = ...,
         record: Global___CacheRecord | None = ...,
+        missed_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "namespace", b"namespace", "record", b"record"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "missed_at", b"missed_at", "namespace", b"namespace", "record", b"record"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -697,7 +715,7 @@ class AddResponse(_message.Message):
     ADDED_FIELD_NUMBER: _builtins.int
     CONSISTENCY_TOKEN_FIELD_NUMBER: _builtins.int
     added: _builtins.bool
-    """False when the key had a value, which stays."""
+    """False when the key had a value, which stays, or was deleted after `missed_at`."""
     consistency_token: _builtins.str
     """Pass to Get to read this change on another pod. It is empty if nothing changed."""
     def __init__(
