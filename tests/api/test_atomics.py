@@ -71,6 +71,47 @@ async def increments_from_two_pods_each_count_once(a, b):
 
 
 @scenario
+async def only_a_delete_since_the_miss_refuses_the_write_that_answers_it(a, b):
+    async def write(method, key, miss):
+        fields = {"authoritative": True} if method == "Set" else {}
+        record = {"value": b"mine", "tags": [f"of {key}"]}
+        reply = await a.call(method, key=key, record=record, missed_at=miss.missed_at, **fields)
+        return reply.applied if method == "Set" else reply.added
+
+    deletes = {
+        "delete": lambda key: b.call("Delete", key=key),
+        "key": lambda key: b.invalidate(key),
+        "tag": lambda key: b.invalidate(tags=[f"of {key}"]),
+        "all": lambda key: b.invalidate(all=True),
+    }
+    others = {
+        "copies": lambda key: b.invalidate(key, all=True, copies_only=True),
+        "another key": lambda key: b.invalidate("another", tags=["another"]),
+        "no value": lambda key: put(b, key, b"", no_store=True),
+    }
+    for method in ("Set", "Add"):
+        for name, change in (deletes | others).items():
+            with not_hearing(a):
+                miss = await a.get(key := f"{method} after {name}")
+                await change(key)
+                assert await write(method, key, miss) == (name in others), key
+                assert await settled(b, key) == (b"mine" if name in others else None), key
+                await change(key := f"{method} before {name}")
+                assert await write(method, key, await a.get(key)), key
+    assert await a.metric("cache_not_cached_total", reason="deleted_since_miss") == 8
+
+    miss = await a.get("later")
+    await put(b, "later", b"theirs")
+    assert await write("Set", "later", miss)
+    await b.call("Delete", key="later")
+    await put(b, "later", b"theirs")
+    assert not await write("Add", "later", miss)
+    assert await settled(a, "later") == b"theirs"
+    assert not await write("Set", "later", miss)
+    assert await settled(b, "later") is None
+
+
+@scenario
 async def one_of_many_adds_wins_and_one_of_many_deletes(a, b):
     for tags in ([], ["owner"]):
         values = [b"%d" % number for number in range(40)]
@@ -292,6 +333,7 @@ async def test_requests_that_make_no_sense_are_refused(world, origin):
         ("Add", {"record": {"version": 1}}, "no version"),
         ("Touch", {"ttl_ms": 1, "no_expiry": True}, "either"),
         ("Set", {"record": {}, "authoritative": True, "as_of": 1}, "no as_of"),
+        ("Set", {"record": {}, "missed_at": 1}, "authoritative"),
         ("Delete", {"key": ""}, "empty"),
     ):
         with fails_with("INVALID_ARGUMENT", text):

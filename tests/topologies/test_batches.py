@@ -47,7 +47,7 @@ async def test_each_key_has_its_own_result(deploy, kind):
 
     assert isinstance(refusal, Refused)
     assert [fields for fields, _ in rows] == [[None, key.encode()] for key in keys]
-    assert all(abs(now_ms / 1000 - time.time()) < 60 for _, now_ms in rows)
+    assert all(abs(now_us / 1e6 - time.time()) < 60 for _, now_us in rows)
     assert await session.read_hashes([], ["field"]) == await store(session, []) == []
 
 

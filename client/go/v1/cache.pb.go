@@ -2797,6 +2797,8 @@ type DescribeResponse struct {
 	// The largest value of each namespace. A Set or Fill of a larger one fails with
 	// RESOURCE_EXHAUSTED, and changes nothing that is cached.
 	MaxValueBytes map[string]uint64 `protobuf:"bytes,5,rep,name=max_value_bytes,json=maxValueBytes,proto3" json:"max_value_bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// The longest key or tag.
+	MaxKeyBytes   uint64 `protobuf:"varint,6,opt,name=max_key_bytes,json=maxKeyBytes,proto3" json:"max_key_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2864,6 +2866,13 @@ func (x *DescribeResponse) GetMaxValueBytes() map[string]uint64 {
 		return x.MaxValueBytes
 	}
 	return nil
+}
+
+func (x *DescribeResponse) GetMaxKeyBytes() uint64 {
+	if x != nil {
+		return x.MaxKeyBytes
+	}
+	return 0
 }
 
 // Where a sidecar's stamps are. docs/near-cache.md says how to use them: map the memory that the
@@ -3140,14 +3149,15 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\x04tags\x18\x02 \x03(\tR\x04tags\x12\x10\n" +
 	"\x03all\x18\x03 \x01(\bR\x03all\x12\x16\n" +
 	"\x06missed\x18\x04 \x01(\bR\x06missed\"\x11\n" +
-	"\x0fDescribeRequest\"\xcf\x02\n" +
+	"\x0fDescribeRequest\"\xf3\x02\n" +
 	"\x10DescribeResponse\x12*\n" +
 	"\x11max_message_bytes\x18\x01 \x01(\x04R\x0fmaxMessageBytes\x12)\n" +
 	"\x11max_keys_per_call\x18\x02 \x01(\x04R\x0emaxKeysPerCall\x124\n" +
 	"\n" +
 	"stamp_file\x18\x03 \x01(\v2\x15.pannier.v1.StampFileR\tstampFile\x12\x13\n" +
 	"\x05as_of\x18\x04 \x01(\x04R\x04asOf\x12W\n" +
-	"\x0fmax_value_bytes\x18\x05 \x03(\v2/.pannier.v1.DescribeResponse.MaxValueBytesEntryR\rmaxValueBytes\x1a@\n" +
+	"\x0fmax_value_bytes\x18\x05 \x03(\v2/.pannier.v1.DescribeResponse.MaxValueBytesEntryR\rmaxValueBytes\x12\"\n" +
+	"\rmax_key_bytes\x18\x06 \x01(\x04R\vmaxKeyBytes\x1a@\n" +
 	"\x12MaxValueBytesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"]\n" +

@@ -1487,12 +1487,15 @@ class DescribeResponse(_message.Message):
     STAMP_FILE_FIELD_NUMBER: _builtins.int
     AS_OF_FIELD_NUMBER: _builtins.int
     MAX_VALUE_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_KEY_BYTES_FIELD_NUMBER: _builtins.int
     max_message_bytes: _builtins.int
     """The largest request or reply. The largest value of any namespace fits in it."""
     max_keys_per_call: _builtins.int
     """The most keys and tags in one GetMany, FillMany, RenewLeases or Invalidate."""
     as_of: _builtins.int
     """The present moment, for a later Set or Fill. The stamp file has it too. It is never 0."""
+    max_key_bytes: _builtins.int
+    """The longest key or tag."""
     @_builtins.property
     def stamp_file(self) -> Global___StampFile:
         """Absent if this sidecar keeps none."""
@@ -1511,10 +1514,11 @@ class DescribeResponse(_message.Message):
         stamp_file: Global___StampFile | None = ...,
         as_of: _builtins.int = ...,
         max_value_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        max_key_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stamp_file", b"stamp_file"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of", b"as_of", "max_keys_per_call", b"max_keys_per_call", "max_message_bytes", b"max_message_bytes", "max_value_bytes", b"max_value_bytes", "stamp_file", b"stamp_file"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of", b"as_of", "max_key_bytes", b"max_key_bytes", "max_keys_per_call", b"max_keys_per_call", "max_message_bytes", b"max_message_bytes", "max_value_bytes", b"max_value_bytes", "stamp_file", b"stamp_file"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,6 +23,7 @@ Refusal = Literal[
     "below_min_version",
     "invalidated",
     "held_off",
+    "deleted_since_miss",
     "load_failed",
 ]
 

@@ -188,6 +188,8 @@ class Write:
     """For write-through: the value is stored only if this lease is still held."""
     operation: Operation = "set"
     delta: int = 0
+    missed_at: int = 0
+    """For an original: when its caller found the key absent, if it did."""
     outcome: Outcome = "unsent"
     existed: bool = False
     count: int = 0

@@ -16,6 +16,8 @@ Value = TypeVar("Value")
 ITEM_BYTES = 330
 # The share of the budget that is freed at a time, which takes well under a millisecond.
 STEP = 1 / 256
+# About a millisecond of work.
+ITEMS_PER_PRUNE = 1_000
 # A smaller table is not worth rebuilding.
 MIN_ITEMS_TO_COMPACT = 1024
 
@@ -106,9 +108,13 @@ class ExpiringMap(BoundedMap[tuple[Value, float]]):
         """Its `ttl` counts from `since`, which may be in the future."""
         self.put(name, (value, since + self.ttl))
 
-    def prune(self, now: float) -> None:
-        while (oldest := self.oldest()) and oldest[1] <= now:
+    def prune(self, now: float) -> bool:
+        """Forgets some of what has expired. Returns whether more is due."""
+        for _ in range(ITEMS_PER_PRUNE):
+            if (oldest := self.oldest()) is None or oldest[1] > now:
+                return False
             self.forget_oldest()
+        return True
 
 
 def _bytes_of(name: str) -> int:

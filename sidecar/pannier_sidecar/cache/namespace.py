@@ -95,9 +95,7 @@ class Namespace:
     def sweep(self, now: float) -> bool:
         """Forgets notes that no longer matter. Returns whether more are due."""
         store = self.store
-        store.versions.prune(now)
-        store.next_loads.prune(now)
-        has_more = store.recent.prune(now)
+        has_more = store.versions.prune(now) | store.next_loads.prune(now) | store.recent.prune(now)
         before = now - store.freshness.longest_life
         return store.marks.prune(before, self._trust.oldest_mark, MARKS_PER_SWEEP) or has_more
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pannier_sidecar.cli.arguments import Commands, add_call_options, text
 from pannier_sidecar.cli.errors import Exit
+from pannier_sidecar.cli.keynames import add_adapter_options, spellings
 from pannier_sidecar.cli.terminal import printable, show_seconds
 
 Facts = dict[str, Any]
@@ -25,6 +26,7 @@ _CAUSES = {
     "below_min_version": "not cached {age} ago: below a minimum version",
     "changed_since_read": "not cached {age} ago: the key may have changed after it was read",
     "set_held_off": "not cached {age} ago: a Set was held off",
+    "deleted_since_miss": "not cached {age} ago: it was deleted after its writer had missed it",
     "load_failed": "not cached {age} ago: the load failed",
 }
 _NO_REASON = "nothing recent is known: it was not loaded, or has expired or been evicted"
@@ -38,6 +40,7 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("key", type=text)
     add_call_options(parser, timeout=60)
+    add_adapter_options(parser)
     parser.set_defaults(run=run)
 
 
@@ -46,10 +49,15 @@ def run(args: argparse.Namespace) -> int:
     from pannier_sidecar.cli.connection import open_channel
     from pannier_sidecar.cli.facts import facts_of
 
-    request = admin_pb2.InspectRequest(namespace=args.namespace, key=args.key)
+    requests = [
+        admin_pb2.InspectRequest(namespace=args.namespace, key=key)
+        for key in spellings(args, args.key)
+    ]
     with open_channel(args) as channel:
         admin = admin_pb2_grpc.AdminServiceStub(channel)
-        facts = facts_of(admin.Inspect(request, timeout=args.timeout))
+        found = [facts_of(admin.Inspect(request, timeout=args.timeout)) for request in requests]
+    # Of a long key's two spellings, take the one that more is known of.
+    facts = max(found, key=lambda each: (bool(each["l1"] or each["l2"]), bool(each["reasons"])))
     print(json.dumps(facts) if args.json else "\n".join(map(printable, _lines(facts))))
     if facts["l1"] or facts["l2"]:
         return Exit.OK

@@ -6,6 +6,7 @@ import re
 
 from pannier_sidecar.cli.arguments import Commands, add_call_options, text
 from pannier_sidecar.cli.errors import CommandError, Exit
+from pannier_sidecar.cli.keynames import add_adapter_options, spellings
 from pannier_sidecar.cli.terminal import printable
 
 _MEMBER_LISTS = {
@@ -23,6 +24,7 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("keys", nargs="*", type=text, metavar="KEY")
     add_call_options(parser, timeout=60)
+    add_adapter_options(parser)
     parser.add_argument(
         "--tag", action="append", type=text, default=[], help="every record with it; repeatable"
     )
@@ -47,8 +49,11 @@ def run(args: argparse.Namespace) -> int:
     from pannier.v1 import cache_pb2
     from pannier_sidecar.cli.connection import connect
 
-    min_versions = dict(args.min_version)
-    keys = list(dict.fromkeys([*args.keys, *min_versions]))
+    min_versions = {name: least for key, least in args.min_version for name in spellings(args, key)}
+    named = [name for key in args.keys for name in spellings(args, key)]
+    keys = list(dict.fromkeys([*named, *min_versions]))
+    if args.key_prefix and (args.tag or args.all):
+        raise CommandError("an adapter's option names keys, and would not narrow --tag or --all")
     if not (keys or args.tag or args.all):
         raise CommandError("name a key, a --tag or --all")
     request = cache_pb2.InvalidateRequest(

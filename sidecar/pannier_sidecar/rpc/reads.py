@@ -259,7 +259,7 @@ class _GetMany(BatchCall):
 
 
 def _encode(store: Store, key: str, answer: Answer, grant: Grant | None) -> bytes:
-    encoded = replies.encode_answer(answer, store.settings.lease_ttl, store.trust.as_of)
+    encoded = replies.encode_answer(answer, store.settings.lease_ttl, store.trust)
     if grant is None or answer.entry is None or answer.stale or answer.lease:
         return encoded
     return encoded + grant(store, key, answer.entry.reply)

@@ -19,6 +19,7 @@ _CAUSES: dict[Refusal, "pb.Cause.ValueType"] = {
     "below_min_version": pb.CAUSE_BELOW_MIN_VERSION,
     "invalidated": pb.CAUSE_CHANGED_SINCE_READ,
     "held_off": pb.CAUSE_SET_HELD_OFF,
+    "deleted_since_miss": pb.CAUSE_DELETED_SINCE_MISS,
     "load_failed": pb.CAUSE_LOAD_FAILED,
 }
 

@@ -10,6 +10,7 @@ from functools import lru_cache
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.model import STOPPING, CacheError, Code
 from pannier_sidecar.cache.read.answers import NO_ROOM, Answer, Served
+from pannier_sidecar.cache.validity.trust import Trust
 from pannier_sidecar.rpc.transport import PREFIX_BYTES, frame
 
 
@@ -58,11 +59,12 @@ def failure_of(error: CacheError) -> pb.Failure:
     return pb.Failure(code=error.code, message=error.message)
 
 
-def encode_answer(answer: Answer, lease_ttl: float, as_of: int) -> bytes:
+def encode_answer(answer: Answer, lease_ttl: float, trust: Trust) -> bytes:
     """With no prefix. The answer is not a failure."""
     if answer.entry is None:
         encoded = _OUTCOME_FIELDS[answer.served]
-        encoded += _UNSURE_FIELDS if answer.unsure else _fields(as_of=as_of)
+        moments = {"as_of": trust.as_of, "missed_at": trust.missed_at}
+        encoded += _UNSURE_FIELDS if answer.unsure else _fields(**moments)
     else:
         encoded = answer.entry.reply[PREFIX_BYTES:-1] + TIER_BYTES[answer.served]
     if answer.lease:

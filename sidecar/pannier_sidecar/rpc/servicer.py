@@ -97,6 +97,7 @@ class CacheServicer:
         return pb.DescribeResponse(
             max_message_bytes=self._limits.max_message_bytes,
             max_keys_per_call=self._limits.max_keys_per_call,
+            max_key_bytes=self._limits.max_key_bytes,
             stamp_file=self._grants.file.description if self._grants.file else None,
             max_value_bytes={
                 name: namespace.store.limits.max_value_bytes
@@ -114,6 +115,7 @@ class CacheServicer:
         for key in (each.key for each in asked if each.failure.code == Code.RESOURCE_EXHAUSTED):
             absences, detail = namespace.store.absences, "its client did not send it"
             absences.note_refusal(key, "max_value_bytes", detail, self._clock())
+            namespace.store.stats.not_cached["max_value_bytes"] += 1
         filling = self._fills.start(namespace.reader.client_leases.fill(fills))
         results = []
         for fill, is_stored in zip(fills, await asyncio.shield(filling), strict=True):

@@ -32,7 +32,9 @@ class Writes:
         if is_authoritative:
             if as_of:
                 raise requests.invalid("an authoritative Set has no as_of")
-            write.as_operation("authoritative_set")
+            write.as_operation("authoritative_set").missed_at = request.missed_at
+        elif request.missed_at:
+            raise requests.invalid("missed_at is for an authoritative Set; any other takes as_of")
         elif as_of and not request.from_writer:
             write.as_operation("reader_set")
         self._write(request.namespace, write, now, responder)
@@ -41,9 +43,8 @@ class Writes:
         record = _record_in(request, is_original=True)
         if record.version or record.no_store:
             raise requests.invalid("an Add's record has no version and no no_store")
-        self._write(
-            request.namespace, Write(request.key, record).as_operation("add"), now, responder
-        )
+        write = Write(request.key, record, missed_at=request.missed_at).as_operation("add")
+        self._write(request.namespace, write, now, responder)
 
     def increment(self, request: pb.IncrementRequest, now: float, responder: Responder) -> None:
         record = _exact(b"%d" % request.delta, requests.ttl_of(request), may_create=request.create)
@@ -84,6 +85,7 @@ class Writes:
         namespace = self._cache.namespace(name)
         requests.check_name("key", write.key, self._limits)
         if limit := namespace.store.broken_limit(write.record):
+            namespace.store.stats.not_cached[limit] += 1
             namespace.store.absences.note_record(write.key, limit, write.record, now)
             raise requests.past_limit("the record", limit, namespace.store.limits)
         namespace.sets.write(write, now, partial(_on_written, responder, write))
@@ -114,7 +116,7 @@ def _exact(value: bytes, ttl: float | None, *, may_create: bool = False) -> Reco
 def _atomic_reply(write: Write, token: str) -> Message:
     match write.operation:
         case "add":
-            return pb.AddResponse(added=not write.existed, consistency_token=token)
+            return pb.AddResponse(added=write.outcome == "stored", consistency_token=token)
         case "increment":
             return pb.IncrementResponse(
                 existed=write.existed, value=write.count, consistency_token=token

@@ -6,20 +6,22 @@
 
 A write that says as of which log position it read is refused if its key has changed since. A write
 that does not say is refused for `set_hold_off` after any Invalidate that covers it.
+
+An original that answers a miss is refused only if the key is known to have been deleted since.
 """
 
 import mmap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pannier_sidecar.cache.fleet import Invalidation
-from pannier_sidecar.cache.history import BoundedMap, Budget, ExpiringMap
+from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation
+from pannier_sidecar.cache.history import ITEMS_PER_PRUNE, BoundedMap, Budget, ExpiringMap
 from pannier_sidecar.cache.model import NEVER
 
 # For how long a change is remembered by its key's name, at least.
 MIN_MEMORY_SECONDS = 10.0
-# About a millisecond of work.
-KEYS_PER_PRUNE = 1_000
+# A miss counts for a minute. This leaves time for the write to arrive.
+DELETE_MEMORY_SECONDS = 75.0
 # 4 MiB. Another key's change is taken for a key's own once in 200 times after 20,000 changes.
 SLOT_BITS = 19
 _SLOT_MASK = (1 << SLOT_BITS) - 1
@@ -68,6 +70,8 @@ class RecentChanges:
         self._keys = BoundedMap[KeyChange](budget, self._forget_key)
         self._tags_held_until = ExpiringMap[float](hold_off, budget, self._forget_tag)
         self._all_held_until = NEVER
+        self._deletes = ExpiringMap[int](DELETE_MEMORY_SECONDS, budget)
+        """The position of each key's last Invalidate or Delete."""
 
     def note(self, invalidation: Invalidation, position: int, at: float) -> None:
         keys, holds_off = self._keys, invalidation.holds_off_sets
@@ -78,6 +82,11 @@ class RecentChanges:
             held_until = until if until > last.holds_off_until else last.holds_off_until
             latest = position if position > last.position else last.position
             keys.put(key, KeyChange(latest, at, held_until, min_version))
+        if holds_off and invalidation.spared_from != COPIES_ONLY:
+            # An invalidation that is repeated after a failover counts from its first position.
+            first = invalidation.spared_from or position
+            for key in invalidation.keys:
+                self._deletes.set(key, max(first, self._deletes.get(key, 0, at)), at)
         if invalidation.all:
             self._all_held_until = max(self._all_held_until, until)
         elif invalidation.tags:
@@ -90,6 +99,10 @@ class RecentChanges:
         if (change := self._keys.items.get(key)) is not None:
             return change.position
         return self._older.last_change(self._namespace, key)
+
+    def last_delete(self, key: str, now: float) -> int:
+        """The position of the key's last Invalidate or Delete, or 0 if none is remembered."""
+        return self._deletes.get(key, 0, now)
 
     def holds_off(self, key: str, tags: Sequence[str], version: int, now: float) -> bool:
         change = self._keys.items.get(key, _UNCHANGED)
@@ -108,11 +121,11 @@ class RecentChanges:
 
     def prune(self, now: float) -> bool:
         """Returns whether more is due."""
-        self._tags_held_until.prune(now)
+        is_due = self._tags_held_until.prune(now) | self._deletes.prune(now)
         before = now - max(self.hold_off, MIN_MEMORY_SECONDS)
-        for _ in range(KEYS_PER_PRUNE):
+        for _ in range(ITEMS_PER_PRUNE):
             if (oldest := self._keys.oldest()) is None or oldest.at > before:
-                return False
+                return is_due
             self._keys.forget_oldest()
         return True
 

@@ -41,7 +41,6 @@ class Versions:
         required = self.required.get(key, 0, now)
         return version < required or 0 < version < self.seen.get(key, 0, now)
 
-    def prune(self, now: float) -> None:
-        self.required.prune(now)
-        self.seen.prune(now)
-        self.cached.prune(now)
+    def prune(self, now: float) -> bool:
+        """Returns whether more is due."""
+        return self.required.prune(now) | self.seen.prune(now) | self.cached.prune(now)

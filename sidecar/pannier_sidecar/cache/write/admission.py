@@ -28,13 +28,21 @@ def _version_in_l1(store: Store, key: str) -> int:
     return 0 if entry is None else store.context.version_of(entry.reply)
 
 
+def was_deleted_since_miss(store: Store, write: Write, now: float) -> bool:
+    """Whether an Invalidate or Delete is known to have covered the key after its writer's miss."""
+    if not write.missed_at:
+        return False
+    by_marks = store.marks.alive_from(write.record.tags, is_original=True)
+    return write.missed_at < max(by_marks, store.recent.last_delete(write.key, now))
+
+
 def may_store(store: Store, write: Write, now: float) -> bool:
     """If not, the value may have been read before its source last changed."""
     key, record = write.key, write.record
     if record.no_store or (write.lease is None and is_outdated(store, key, record.version, now)):
         return False
     if write.operation == "authoritative_set":
-        return True
+        return not was_deleted_since_miss(store, write, now)
     if write.lease is not None:
         # Redis knows best whether the key has changed: that would have ended the lease.
         return write.lease.l2 is store.l2 and not store.marks.kills_load(
@@ -50,8 +58,12 @@ def note_outcome(store: Store, write: Write) -> None:
     key, record, absences = write.key, write.record, store.absences
     if write.outcome == "stored":
         absences.note_stored(key)
+        return
+    now = store.context.clock()
+    if not (write.existed or record.no_store) and was_deleted_since_miss(store, write, now):
+        store.stats.not_cached["deleted_since_miss"] += 1
+        absences.note_refusal(key, "deleted_since_miss", "", now)
     elif not write.is_atomic:
-        now = store.context.clock()
         absences.note_tags(key, record.tags, write.as_of)
         absences.note_record(key, _why_not_stored(store, write, now), record, now)
 

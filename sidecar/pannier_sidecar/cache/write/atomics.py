@@ -6,6 +6,7 @@ from dataclasses import replace
 from pannier_sidecar.cache.fleet import Write
 from pannier_sidecar.cache.model import CacheError, Code, Entry
 from pannier_sidecar.cache.store import Store
+from pannier_sidecar.cache.write.admission import was_deleted_since_miss
 
 NOT_A_COUNTER = CacheError(
     Code.FAILED_PRECONDITION, "the key's value is not a 64-bit integer in decimal text"
@@ -25,7 +26,7 @@ def carry_out(store: Store, write: Write, position: int, now: float) -> Entry | 
     if write.operation == "delete":
         write.outcome = "invalidated"
     elif entry is None:
-        if not write.record.no_store:
+        if not (write.record.no_store or was_deleted_since_miss(store, write, now)):
             write.count, new = write.delta, store.entry_of(write.record, 0, position, now, now)
     elif write.operation == "touch":
         ttl = store.freshness.ttl(write.record)

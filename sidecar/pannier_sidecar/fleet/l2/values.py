@@ -98,17 +98,19 @@ class Values:
     def _decode(self, keys: Sequence[str], rows: Rows, epoch: str, sent_at: float) -> Results:
         prefix, encode = self._layout.checksum_prefix(epoch), self._context.encode
         recheck_by, decode, followed = sent_at + self._l1_ttl, CODEC.decode, epoch.encode()
+        trust = self._context.trust
         results: Results = []
         for key, row in zip(keys, rows.result(), strict=True):
             if not isinstance(row, tuple):
                 # Something that is not a hash is in the way, and the next lease removes it.
                 results.append(None if "WRONGTYPE" in row.message else row)
                 continue
-            (meta, data), now_ms = row
+            (meta, data), trust.read_at = row
             if not (meta and data and (decoded := decode(data, (prefix + key).encode()))):
                 results.append(self._why_unread(meta, followed))
                 continue
             (_, state, version, load_id, position, load_seconds, _), tags, value = decoded
+            now_ms = trust.read_at // 1000
             try:
                 its_epoch, _, _, loaded_ms, fresh_ms, keep_ms = meta.split()
                 is_usable = its_epoch == followed and now_ms < int(keep_ms)

@@ -11,7 +11,7 @@ from zlib import crc32
 from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.fleet import Outcome, Unavailable, Write
 from pannier_sidecar.cache.store import Store
-from pannier_sidecar.cache.write.admission import may_store
+from pannier_sidecar.cache.write.admission import may_store, was_deleted_since_miss
 from pannier_sidecar.cache.write.atomics import NOT_A_COUNTER, OVERFLOW
 from pannier_sidecar.fleet.l2.records import Layout
 from pannier_sidecar.fleet.log.batch import Part, Submission
@@ -101,7 +101,7 @@ class WriteScripts:
         if lease or write.as_of:
             condition = "lease" if lease else "reader" if is_reader else "as of"
         elif write.operation == "authoritative_set":
-            condition, position = "always", store.trust.position
+            condition, position = "missed" if write.missed_at else "always", store.trust.position
         else:
             condition, since = "plain", store.recent.last_change(key)
             # A tag's mark that has yet to arrive would have held it off, so it must kill its value.
@@ -131,14 +131,15 @@ class WriteScripts:
             return "skip", 0, 0, b"", 0, 0, b"", 0, 0
         ttl, load_id, data = store.freshness.ttl(record), self._context.new_load_id(), b""
         store.freshness.note_ttl(ttl)
-        if not record.no_store:
+        if not (record.no_store or was_deleted_since_miss(store, write, now)):
             data = layout.encode(epoch, key, record, load_id, trust.position, 0)
         name_crc = crc32((layout.checksum_prefix(epoch) + key).encode())
         new = load_id, max(round(ttl * 1000), 1), data
         tags, marks = submission.known_tags, store.marks
         originals_from = max(marks.alive_from(tags, is_original=True), submission.tags_alive_from)
         judged = submission.known, marks.alive_from(tags, is_original=False), originals_from
-        return write.operation, *new, write.delta, name_crc, *judged
+        operation = "add after a miss" if write.missed_at else write.operation
+        return operation, *new, write.delta, name_crc, *judged
 
 
 def note_replies(submissions: list[Submission], replies: list[Any]) -> None:

@@ -66,7 +66,8 @@ local function write_values(first_key, at, unheard)
       return UNCHANGED
     end
     local fields = get_lasting_fields(key, '1m' .. schema, '1v' .. schema)
-    if must_catch_up(unheard, record, epoch, fields[6]) then
+    if must_catch_up(unheard, record, epoch, fields[6])
+      or (operation == 'add after a miss' and unheard.must_hear[key]) then
       return RETRY
     end
     local value, retry = find_value(fields, epoch, tonumber(name_crc), ...)
@@ -81,7 +82,7 @@ local function write_values(first_key, at, unheard)
       change.hold_off_ms = tonumber(hold_off_ms)
       replace(key, fields, change, {}, now)
       return {INVALIDATED, value and 1 or 0}
-    elseif value and operation == 'add' then
+    elseif value and string.sub(operation, 1, 3) == 'add' then
       return {UNCHANGED, 1}
     elseif value and operation == 'touch' then
       local fresh_until = now + ttl_ms

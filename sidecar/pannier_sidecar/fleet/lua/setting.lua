@@ -2,7 +2,7 @@
 --   plain    no Invalidate holds it off           as of    nothing changed the key after `since`
 --   lease    its lease is still held              reader   the same, or else it changes nothing
 --   always   none                                 never    it only invalidates
---   skip     it changes nothing
+--   skip     it changes nothing                   missed   the sidecar has heard the key's deletes
 
 -- Whether an Invalidate deleted the key after a log position, by this server's clock.
 local function was_deleted_after(fields, position, hold_off_ms)
@@ -22,7 +22,9 @@ local function check(key, fields, unheard, epoch, hold_off_ms, condition, since,
     return false
   elseif must_catch_up(unheard, record, epoch, fields[7]) then
     return false, RETRY
-  elseif condition == 'always' then
+  elseif condition == 'missed' and unheard.must_hear[key] then
+    return false, RETRY
+  elseif condition == 'always' or condition == 'missed' then
     return true
   elseif not entry_nonce then
     return not unheard.is_partial and (unheard.changed_at[key] or 0) <= tonumber(since)

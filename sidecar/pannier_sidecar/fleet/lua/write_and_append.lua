@@ -27,8 +27,9 @@ if position_of(head) > tonumber(heard) then
   end
   unheard.is_partial = #entries == MOST_UNHEARD
 end
+unheard.must_hear = has_synced == '1' and {} or unheard.invalidated
 if has_synced == '1' then
-  -- A mark that is still unheard was made after these writes arrived, so it counts as later.
+  -- A mark or delete that is still unheard was made after these writes arrived, so it counts as later.
   unheard.all, unheard.tags = false, false
 else
   unheard.all = unheard.all or unheard.is_partial

@@ -25,7 +25,7 @@ Address = tuple[str, int]
 Argument = str | bytes | int
 Reply = asyncio.Future[Any]
 Row = tuple[list[bytes | None], int]
-"""A hash's fields, and its server's clock in ms just after they were read."""
+"""A hash's fields, and its server's clock in µs just after they were read."""
 OnReplies = Callable[[list[Any]], None]
 Result = TypeVar("Result")
 
@@ -330,8 +330,8 @@ def _settle_rows(rows: Reply, replies: list[Any]) -> None:
         return
     time = replies.pop()
     if type(time) is list:
-        now_ms = int(time[0]) * 1000 + int(time[1]) // 1000
-        rows.set_result([(row, now_ms) if type(row) is list else row for row in replies])
+        now_us = int(time[0]) * 1_000_000 + int(time[1])
+        rows.set_result([(row, now_us) if type(row) is list else row for row in replies])
     else:
         rows.set_result([time] * len(replies))
 

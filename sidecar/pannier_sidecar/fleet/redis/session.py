@@ -122,7 +122,7 @@ class Session:
     def read_hashes(
         self, keys: Sequence[str], fields: Sequence[str]
     ) -> asyncio.Future[list[Row | Unavailable]]:
-        """Each key's fields and its server's clock in ms, or its failure. It never fails itself."""
+        """Each key's fields and its server's clock in µs, or its failure. It never fails itself."""
         return (self._hidden_shards or self.main).read_hashes(keys, fields)
 
     def run_on_keys(
