@@ -1,6 +1,9 @@
 """Keeps the cache right around SQLAlchemy's transactions. Importing it is enough to follow them.
 
 Transactions belong to connections, since a session that joins one does not decide when it commits.
+
+SQLAlchemy's events tell nearly everything. Four methods are wrapped, at the end of this file, since
+no event follows a connection's COMMIT, a session's creation or a read of its identity map.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,7 +18,7 @@ from sqlalchemy.util import await_only
 
 from pannier.commits import Deferred, send_after_commit
 from pannier.errors import PannierError
-from pannier.moments import Wait
+from pannier.moments import Moments, Wait, take_moments
 from pannier.transactions import Transaction
 from pannier.wrapping import around
 
@@ -24,11 +27,9 @@ if TYPE_CHECKING:
 
     from pannier import AsyncNamespace, Namespace
 
-_transactions: WeakKeyDictionary[Connection, Transaction] = WeakKeyDictionary()
-# Those whose writes no rollback undoes, because of AUTOCOMMIT or a COMMIT in plain SQL.
-_lasting: WeakSet[Transaction] = WeakSet()
+_transactions: "WeakKeyDictionary[Connection, _ConnectionTransaction]" = WeakKeyDictionary()
 _states: "WeakKeyDictionary[Session, _SessionState]" = WeakKeyDictionary()
-# The failures of invalidations, which are raised once SQLAlchemy has finished its commit.
+# The failures of invalidations, which are raised once a connection's `with` block has ended.
 _failures: ContextVar[list[PannierError] | None] = ContextVar("failures", default=None)
 
 
@@ -56,8 +57,23 @@ def invalidate_on_commit(
     state.wait = await_only if is_async else state.wait
     if isinstance(plain.bind, Connection) and plain.bind.in_transaction():
         # The session joins that transaction only at its first statement, and there may be none.
-        state.enlist(_transactions.setdefault(plain.bind, Transaction({}, state.wait)))
+        unseen = _ConnectionTransaction(plain.bind, {}, state.wait)
+        state.enlist(_transactions.setdefault(plain.bind, unseen))
     state.defer(deferred)
+
+
+class _ConnectionTransaction(Transaction):
+    def __init__(self, connection: Connection, moments: Moments, wait: Wait | None) -> None:
+        super().__init__(moments, wait)
+        self.is_lasting = False
+        """Whether no rollback undoes its writes, because of AUTOCOMMIT or a COMMIT in plain SQL."""
+        self.sessions: WeakSet[_SessionState] = WeakSet()
+        self._connection = ref(connection)
+
+    def driver_connection(self) -> Any:
+        if (connection := self._connection()) is None or connection.invalidated:
+            return None
+        return connection.connection.dbapi_connection
 
 
 class _SessionState(Transaction):
@@ -67,6 +83,7 @@ class _SessionState(Transaction):
         super().__init__(None)
         self.wait: Wait | None = None
         self.has_committed = False
+        self.failure: PannierError | None = None
         self._session = ref(session)
         self._enlisted: list[Transaction] = []
         self._row_sources: list[Transaction] = []
@@ -75,21 +92,28 @@ class _SessionState(Transaction):
         """The invalidations that no connection's commit will send."""
 
     @property
-    def is_dirty(self) -> bool:
+    def is_surely_dirty(self) -> bool:
         session = self._session()
-        return super().is_dirty or bool(
+        return super().is_surely_dirty or bool(
             session and (session.identity_map.check_modified() or session.new or session.deleted)
         )
+
+    @property
+    def is_committing(self) -> bool:
+        """Ask during a connection's commit. A session is inactive while it commits its own."""
+        session = self._session()
+        return session is not None and not session.is_active
 
     def sources(self) -> Iterable[Transaction]:
         holds_rows = any(not each.is_open for each in self._row_sources) and self._holds_rows()
         return [self, *(each for each in self._row_sources if holds_rows or each.is_open)]
 
-    def enlist(self, transaction: Transaction) -> None:
+    def enlist(self, transaction: _ConnectionTransaction) -> None:
         """Takes a connection's transaction that the session has begun or joined."""
         if transaction in self._enlisted:
             return
         self._enlisted.append(transaction)
+        transaction.sessions.add(self)
         # Of those that have ended, only the oldest and one that was not committed can matter.
         earlier = [each for each in self.sources() if each is not self]
         ended = [each for each in earlier if not each.is_open]
@@ -116,6 +140,9 @@ class _SessionState(Transaction):
             transaction.defer(deferred)
         if not committers:
             self._unplaced.append(deferred)
+        if self.has_committed:
+            # It is sent during that event, which is too late to add a listener.
+            self._listen_for_end()
 
     def send_unplaced(self) -> None:
         due = self._unplaced
@@ -123,12 +150,28 @@ class _SessionState(Transaction):
         try:
             send_after_commit(due, self.wait)
         except PannierError as error:
-            _raise_later(error)
+            self.raise_at_end(error)
+
+    def raise_at_end(self, error: PannierError) -> None:
+        """Raises once the session's commit is over, and every other listener has heard of that.
+
+        An exception halfway would leave other databases uncommitted, and the session unusable.
+        """
+        self.failure = self.failure or error
+        self._listen_for_end()
+
+    def _listen_for_end(self) -> None:
+        event.listen(self._session(), "after_transaction_end", self._raise_failure)
+
+    def _raise_failure(self, session: Session, transaction: SessionTransaction) -> None:
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            raise failure
 
     def reset(self) -> None:
         """Forgets what belongs to one transaction of the session. Its rows may outlive that."""
         self.end()
-        self.is_open, self._has_written = True, False
+        self.has_ended = self._has_written = False
         self._enlisted, self._unplaced = [], []
 
     def _holds_rows(self) -> bool:
@@ -140,92 +183,44 @@ class _SessionState(Transaction):
 def _state_of(session: Session) -> _SessionState:
     if (state := _states.get(session)) is None:
         state = _states[session] = _SessionState(session)
-    state.is_open = True
+    state.has_ended = False
     state.join()
     return state
 
 
-def _transaction_of(connection: Connection) -> Transaction:
+def _transaction_of(connection: Connection) -> _ConnectionTransaction:
     if (transaction := _transactions.get(connection)) is None:
         wait = await_only if connection.dialect.is_async else None
-        transaction = _transactions[connection] = Transaction.begin(wait)
+        transaction = _ConnectionTransaction(connection, take_moments(wait), wait)
+        _transactions[connection] = transaction
     return transaction
-
-
-def _raise_later(error: PannierError) -> None:
-    if (failures := _failures.get()) is None:
-        raise error
-    failures.append(error)
 
 
 @event.listens_for(Engine, "before_cursor_execute")
 def _before_statement(connection: Connection, cursor: Any, sql: str, *_: object) -> None:
     if connection.in_transaction():
         transaction = _transaction_of(connection)
-        transaction.note_statement(sql)
+        transaction.note_statement(sql, connection.dialect.name == "postgresql")
         if connection._is_autocommit_isolation() or sql.lstrip()[:6].lower() == "commit":
-            _lasting.add(transaction)
+            transaction.is_lasting = True
 
 
 @event.listens_for(Engine, "after_cursor_execute")
 def _after_statement(connection: Connection, *_: object) -> None:
-    if connection.dialect.name == "postgresql" and (transaction := _transactions.get(connection)):
-        transaction.check_on_postgres(connection.connection)
+    if transaction := _transactions.get(connection):
+        transaction.note_result()
 
 
 @event.listens_for(Engine, "rollback")
 @event.listens_for(Engine, "rollback_twophase")
 def _end(connection: Connection, *_: object) -> None:
     if transaction := _transactions.pop(connection, None):
-        due = transaction.deferred if transaction in _lasting else []
+        due = transaction.deferred if transaction.is_lasting else []
         transaction.end()
         if due:
             # A rollback must not raise. The client keeps an invalidation that fails.
             with suppress(PannierError):
                 send_after_commit(due, await_only if connection.dialect.is_async else None)
-
-
-@around(RootTransaction, "commit")
-def _commit(commit: Callable[..., None], root: RootTransaction) -> None:
-    if not root.is_active or (transaction := _transactions.get(root.connection)) is None:
-        return commit(root)
-    try:
-        with transaction.committing():
-            commit(root)
-    except PannierError as error:
-        if transaction.is_open:
-            raise  # It came from a listener, before the COMMIT.
-        _raise_later(error)
-    finally:
-        _end(root.connection)
-
-
-@around(RootTransaction, "__exit__")
-@around(SessionTransaction, "commit")
-def _finish_before_raising(finish: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """An exception halfway would leave other databases uncommitted, and the session unusable."""
-    failures: list[PannierError] = []
-    token = _failures.set(failures)
-    try:
-        finish(*args, **kwargs)
-    finally:
-        _failures.reset(token)
-    if failures:
-        raise failures[0]
-
-
-@around(Session, "__init__")
-def _create(create: Callable[..., None], session: Session, *args: Any, **kwargs: Any) -> None:
-    """A session concerns its maker, even if only child tasks run its statements."""
-    create(session, *args, **kwargs)
-    _state_of(session)
-
-
-@around(Session, "get")
-def _get(get: Callable[..., Any], session: Session, *args: Any, **kwargs: Any) -> Any:
-    """No event tells of a row that comes from the identity map."""
-    _state_of(session)
-    return get(session, *args, **kwargs)
 
 
 @event.listens_for(Session, "do_orm_execute")
@@ -267,6 +262,54 @@ def _after_end(session: Session, transaction: SessionTransaction) -> None:
         if has_committed:
             state.send_unplaced()  # An `after_commit` hook may have added some.
         else:
+            state.failure = None  # Its caller has heard the database's error.
             state.reset()
         # Threads and tasks forget a closed session, until it is used again.
-        state.is_open = bool(session.identity_map)
+        state.has_ended = not session.identity_map
+
+
+@around(RootTransaction, "commit")
+def _commit(commit: Callable[..., None], root: RootTransaction) -> None:
+    if not root.is_active or (transaction := _transactions.get(root.connection)) is None:
+        return commit(root)
+    try:
+        with transaction.committing():
+            commit(root)
+    except PannierError as error:
+        if transaction.is_open:
+            raise  # It came from a listener, before the COMMIT.
+        if committer := next((each for each in transaction.sessions if each.is_committing), None):
+            committer.raise_at_end(error)
+        elif (failures := _failures.get()) is not None:
+            failures.append(error)
+        else:
+            raise
+    finally:
+        _end(root.connection)
+
+
+@around(RootTransaction, "__exit__")
+def _leave_block(leave: Callable[..., None], *args: Any) -> None:
+    """Raises a failed invalidation after the block, which would try to roll its commit back."""
+    failures: list[PannierError] = []
+    token = _failures.set(failures)
+    try:
+        leave(*args)
+    finally:
+        _failures.reset(token)
+    if failures:
+        raise failures[0]
+
+
+@around(Session, "__init__")
+def _create(create: Callable[..., None], session: Session, *args: Any, **kwargs: Any) -> None:
+    """A session concerns its maker, even if only child tasks run its statements."""
+    create(session, *args, **kwargs)
+    _state_of(session)
+
+
+@around(Session, "get")
+def _get(get: Callable[..., Any], session: Session, *args: Any, **kwargs: Any) -> Any:
+    """No event tells of a row that comes from the identity map."""
+    _state_of(session)
+    return get(session, *args, **kwargs)

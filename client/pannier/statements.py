@@ -22,11 +22,13 @@ _WRITING_WORDS = frozenset({"insert", "update", "delete", "merge", "into"})
 _ROW_LOCK = re.compile(r"\bfor\s+(?:no\s+key\s+)?update\b")
 _WORDS = re.compile(r"\w+")
 _WORDS_BEFORE_BRACKETS = re.compile(r"\b(\w++)\s*\(")
-# What ordinary queries put before a bracket. A word that is missing here costs one round trip.
+# What ordinary queries put before a bracket. A missing word can cost a query to Postgres.
 _HARMLESS_WORDS = frozenset(
     {"select", "from", "join", "on", "using", "where", "and", "or", "not", "in", "exists", "any"}
     | {"as", "by", "having", "union", "all", "distinct", "values", "when", "then", "else", "like"}
     | {"over", "filter", "count", "sum", "min", "max", "avg", "cast", "coalesce", "lower", "upper"}
+    | {"now", "statement_timestamp", "date_trunc", "extract", "length", "concat", "nullif", "round"}
+    | {"abs", "greatest", "least", "array_agg", "string_agg", "row_number", "rank", "unnest"}
 )
 
 

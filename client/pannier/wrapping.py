@@ -1,4 +1,4 @@
-"""Neither Django nor SQLAlchemy has a hook around COMMIT, so the adapters wrap public methods."""
+"""Wraps a method of Django or SQLAlchemy that has no hook. docs/python.md names each one."""
 
 import functools
 from collections.abc import Callable

@@ -233,3 +233,18 @@ async def test_an_async_session_asks_for_its_moment_when_there_is_no_stamp_file(
         shop.reprice(2)
         await awaited.get_or_load_many(["a", "b"], lambda keys: dict.fromkeys(keys, row.price))
     assert (shop.cached("a"), shop.cached("b")) == (None, 1)
+
+
+@pytest.mark.parametrize("when", ["before_commit", "after_commit"])
+def test_a_failed_invalidation_is_raised_once_every_listener_has_run(engine, client, when):
+    unknown, ended = client.namespace("unknown"), []
+    with Session(engine) as session:
+        listen = sqlalchemy.event.listen
+        listen(session, when, lambda _: invalidate_on_commit(session, unknown, "a"), once=True)
+        listen(session, "after_transaction_end", lambda *_: ended.append(True))
+        session.execute(REPRICE)
+        with pytest.raises(pannier.InvalidRequest):
+            session.commit()
+        assert ended == [True]
+        assert session.get(Price, "a").price == 2
+        session.commit()
