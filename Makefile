@@ -2,10 +2,11 @@ PYTHON ?= python3
 # Tests mostly wait, so two at a time suit even two cores.
 WORKERS ?= 2
 VENV := .venv
+SUITES := build/django-suites
 export PATH := $(CURDIR)/$(VENV)/bin:$(CURDIR)/node_modules/.bin:$(CURDIR)/build/tools/bin:$(PATH)
 PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate bench chaos matrix test-versions image-test clean
+.PHONY: demo test lint generate bench chaos matrix django-suites test-versions image-test clean
 
 demo: $(VENV)/.run
 	$(VENV)/bin/pannier demo
@@ -44,6 +45,11 @@ matrix: $(VENV)/.dev
 	scripts/install_programs.sh test
 	$(VENV)/bin/python -m tests.chaos.matrix $(ARGS)
 
+# Takes options, as in: make django-suites ARGS="--only cachalot waffle"
+django-suites: $(SUITES)/.installed
+	scripts/install_programs.sh test
+	$(SUITES)/venv/bin/python -m tests.django_suites $(SUITES) $(ARGS)
+
 # Takes one part, as in: make test-versions ARGS=valkey
 test-versions: $(VENV)/.dev node_modules/.installed
 	scripts/install_programs.sh test
@@ -73,6 +79,17 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/python
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(PIP_INSTALL) '.[bench]'
+	touch $@
+
+# The pins of OpenTelemetry are left out, since its instrumentation brings its own.
+$(SUITES)/.installed: pyproject.toml constraints.txt $(wildcard tests/django_suites/*.txt) | $(VENV)/bin/python
+	rm -rf $(SUITES)
+	$(VENV)/bin/python -m venv $(SUITES)/venv
+	grep -v ^opentelemetry constraints.txt > $(SUITES)/constraints.txt
+	$(SUITES)/venv/bin/pip install --quiet --constraint $(SUITES)/constraints.txt --editable . \
+		--requirement tests/django_suites/requirements.txt
+	$(SUITES)/venv/bin/pip download --quiet --no-deps --dest $(SUITES)/sources \
+		--requirement tests/django_suites/sources.txt
 	touch $@
 
 node_modules/.installed: package.json

@@ -124,7 +124,7 @@ def check_django(things):
         for write in (
             lambda cursor: Price.objects.update(price=2),
             lambda cursor: cursor.execute("SELECT reprice(2)"),
-            lambda cursor: cursor.callproc("reprice", [2]),
+            lambda cursor: cursor.callproc("now"),
             copy,
         ):
             with suppress(ZeroDivisionError), transaction.atomic(), connection.cursor() as cursor:

@@ -288,6 +288,7 @@ def _hand_through(get_attribute: Callable[..., Any], cursor: Any, name: str) -> 
 @around(CursorDebugWrapper, "debug_sql")
 def _log(log: Callable[..., Any], cursor: Any, sql: Any = None, *args: Any, **kwargs: Any) -> Any:
     """With DEBUG on, COPY has a method of its own, and passes only through here."""
+    # A block that has just ended is left for the execute wrapper, which comes after this.
     if _is_in_transaction(cursor.db) and (transaction := _transaction_of(cursor.db)):
         transaction.note_statement(sql, cursor.db.vendor == "postgresql")
     return log(cursor, sql, *args, **kwargs)
