@@ -11,11 +11,13 @@
   <properties>
     <maven.compiler.release>17</maven.compiler.release>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
+    <!-- An application's BOM may choose any version from 1.80. -->
     <grpc.version>1.86.0</grpc.version>
     <!-- The version that grpc-protobuf depends on. Its generated code runs on later ones too. -->
     <protoc.version>3.25.9</protoc.version>
     <!-- Later versions need Java 21. -->
     <formatter.version>1.28.0</formatter.version>
+    <!-- The application brings its own, from 6.2 to 7: Spring Boot 3.5 or 4. See boot/pom.xml. -->
     <spring.version>7.1.1</spring.version>
   </properties>
 
@@ -52,11 +54,29 @@
       <version>${spring.version}</version>
       <optional>true</optional>
     </dependency>
+    <dependency>
+      <groupId>org.springframework</groupId>
+      <artifactId>spring-web</artifactId>
+      <version>${spring.version}</version>
+      <optional>true</optional>
+    </dependency>
+    <dependency>
+      <groupId>io.projectreactor</groupId>
+      <artifactId>reactor-core</artifactId>
+      <version>3.9.1</version>
+      <optional>true</optional>
+    </dependency>
 
     <dependency>
       <groupId>org.springframework</groupId>
       <artifactId>spring-context-support</artifactId>
       <version>${spring.version}</version>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>org.springframework.data</groupId>
+      <artifactId>spring-data-redis</artifactId>
+      <version>4.2.1</version>
       <scope>test</scope>
     </dependency>
     <dependency>

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,9 +25,14 @@ var context = new AnnotationConfigApplicationContext(Caching.class, Products.cla
 System.out.println(context.getBean(Products.class).find(7));
 context.close();
 """
+SPRING_JOB = """import io.pannier.*;
+
+var client = PannierClient.builder().connectWait(java.time.Duration.ofMillis(200)).build();
+var cache = new io.pannier.spring.PannierCacheManager(client).getCache("my users");
+%s"""
 
 
-async def run(command, cwd=None, **variables):
+async def run(command, cwd=None, status=0, **variables):
     result = await asyncio.to_thread(
         subprocess.run,
         command,
@@ -36,7 +42,7 @@ async def run(command, cwd=None, **variables):
         text=True,
         timeout=110,
     )
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == status, result.stdout + result.stderr
     return result
 
 
@@ -44,7 +50,7 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
-async def run_program(folder, jars, snippet, address, main=None):
+async def run_program(folder, jars, snippet, address, main=None, status=0):
     """The snippet is the body of `main`, unless that is given."""
     imports, _, code = snippet.partition("\n\n")
     body, classes = (main, code) if main else (code, "")
@@ -52,7 +58,7 @@ async def run_program(folder, jars, snippet, address, main=None):
     (folder / "Main.java").write_text(program + classes)
     await run(["javac", *(f"-J{flag}" for flag in QUICK_START), "-cp", jars, "Main.java"], folder)
     command = ["java", *QUICK_START, "-cp", f".:{jars}", "Main"]
-    return await run(command, folder, PANNIER_ADDRESS=address)
+    return await run(command, folder, status, PANNIER_ADDRESS=address)
 
 
 @pytest.fixture
@@ -61,8 +67,12 @@ async def sidecar(world):
     return await world.sidecar(listen=[f"unix://{world.folder}/s"], namespaces=namespaces)
 
 
-async def test_its_own_tests_pass(world, redis):
-    junit = await asyncio.to_thread(java_command, "org.junit.platform.console.ConsoleLauncher")
+# The client's own versions of Spring are the newest Boot's. Boot 4.1.0 has the oldest grpc-java.
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("boot", [None, "3.5.16", "4.1.0"])
+async def test_its_own_tests_pass(world, redis, boot):
+    launcher = "org.junit.platform.console.ConsoleLauncher"
+    junit = await asyncio.to_thread(java_command, launcher, boot)
     # A lease that is not given back holds its test up until that fails.
     long_leases = {"lease_ttl": 600, "lease_takeover": 600}
     namespaces = dict.fromkeys(("default", "counted", "kept", "spring"), long_leases)
@@ -77,6 +87,7 @@ async def test_its_own_tests_pass(world, redis):
     lost_redis = await world.redis()
     without_redis = await world.sidecar(lost_redis, namespaces=namespaces)
     lost_redis.kill()
+    stock_redis = await world.redis()
 
     options = "--scan-classpath --include-classname=.*IT --fail-if-no-tests --disable-ansi-colors"
     await run(
@@ -90,16 +101,20 @@ async def test_its_own_tests_pass(world, redis):
         NEIGHBOUR=neighbour.address,
         GUARDED=guarded.address,
         WITHOUT_REDIS=without_redis.address,
+        STOCK_PORT=stock_redis.port,
+        SPRING_SEEDS=os.environ.get("SPRING_SEEDS", 5 if boot else 13),
         CA=certificate,
         TOKEN=TOKEN,
         FOLDER=world.folder,
     )
     assert await sidecar.metric("cache_near_hit_total", namespace="counted") == 99
+    for reason in ("deleted_since_miss", "max_value_bytes"):
+        assert await sidecar.metric("cache_not_cached_total", namespace="spring", reason=reason)
 
 
 async def test_the_installed_package_runs_its_page_with_no_spring(sidecar, tmp_path):
     await asyncio.to_thread(class_path)
-    await run([*MAVEN, "install"], ROOT / "client/java")
+    await run(["flock", "pom.xml", *MAVEN, "install"], ROOT / "client/java")
     (tmp_path / "pom.xml").write_text(POM.format(*blocks("xml")))
     plugin = "org.apache.maven.plugins:maven-dependency-plugin:3.11.0"
     await run([*MAVEN, f"{plugin}:build-classpath", "-Dmdep.outputFile=jars"], tmp_path)
@@ -114,10 +129,60 @@ async def test_the_installed_package_runs_its_page_with_no_spring(sidecar, tmp_p
 
 async def test_the_pages_spring_application_caches(sidecar, tmp_path):
     every_jar = (await asyncio.to_thread(class_path)).split(":")
-    jars = ":".join(jar for jar in every_jar if "spring-tx" not in jar)
+    jars = ":".join(jar for jar in every_jar if not re.search("spring-(tx|web)|reactor", jar))
     result = await run_program(tmp_path, jars, blocks("java")[1], sidecar.address, START_SPRING)
     assert result.stdout == "from the database\n"
     assert await sidecar.value("products::7", namespace="default")
+
+
+async def run_job(folder, address, body, status=0):
+    jars = await asyncio.to_thread(class_path)
+    return await run_program(folder, jars, SPRING_JOB % body, address, status=status)
+
+
+async def test_the_command_line_finds_a_key_by_springs_name(sidecar, tmp_path):
+    await run_job(
+        tmp_path, sidecar.address, 'cache.put(7, ""); cache.put("\\u00e9".repeat(2000), "");'
+    )
+    for key in ("7", "é" * 2000):
+        # Inspect exits with 1 for a key that is not cached.
+        for command, status in (("inspect", 0), ("invalidate", 0), ("inspect", 1)):
+            arguments = [command, "--address", sidecar.address, "--spring", "my users", key]
+            await run([sys.executable, "-m", "pannier_sidecar", *arguments], status=status)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        'cache.evict("a"); System.exit(0);',
+        'reactor.core.publisher.Mono.just("a").doOnNext(cache::evict).block();',
+    ],
+)
+async def test_a_job_fails_after_its_own_hooks_if_no_sidecar_took_its_eviction(tmp_path, ending):
+    slow_hook = """Runtime.getRuntime().addShutdownHook(new Thread(() -> {
+      java.util.concurrent.locks.LockSupport.parkNanos(2_500_000_000L);
+      System.out.println("flushed");
+    }));"""
+    result = await run_job(tmp_path, f"127.0.0.1:{free_port()}", slow_hook + ending, status=1)
+    assert result.stdout == "flushed\n"
+    assert "old values may still be cached" in result.stderr
+
+
+async def test_with_no_redis_reads_miss_and_a_job_that_writes_fails(world, redis, tmp_path):
+    sidecar = await world.sidecar(redis, namespaces={"default": {}})
+    redis.kill()
+    body = """System.out.println(cache.get("a") + " " + cache.get("b", () -> "loaded"));
+    try {
+      cache.putIfAbsent("a", "lock");
+    } catch (PannierException.Unavailable expected) {
+      System.out.println("unavailable");
+    }"""
+    result = await run_job(tmp_path, sidecar.address, body)
+    assert result.stdout == "null loaded\nunavailable\n"
+
+    body = 'cache.put("a", "new"); cache.evict("b"); cache.clear(); client.close();'
+    result = await run_job(tmp_path, sidecar.address, body, status=1)
+    assert result.stderr.count("will be evicted later") == 3
 
 
 async def test_the_example_runs(sidecar):

@@ -8,9 +8,10 @@ BUILD = Path(__file__).parents[2] / "scripts/build_java_client.sh"
 QUICK_START = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
 
 
-def class_path():
-    return subprocess.check_output([BUILD], text=True).strip()
+def class_path(boot=None):
+    """With a version of Spring Boot, the libraries are those that its BOM chooses."""
+    return subprocess.check_output([BUILD, *([boot] if boot else [])], text=True).strip()
 
 
-def java_command(main_class):
-    return ["java", *QUICK_START, "-cp", class_path(), main_class]
+def java_command(main_class, boot=None):
+    return ["java", *QUICK_START, "-cp", class_path(boot), main_class]

@@ -176,7 +176,16 @@ final class Backlog {
     return foundRoom;
   }
 
-  private boolean hasRoom(Name name) {
+  /** Adds a name only if it has room, so that nothing stands in for it. */
+  synchronized boolean addIfRoom(Name name, boolean isHeld, long sentIn) {
+    return hasRoom(name) && (isHeld ? addHeld(List.of(name), sentIn) : addUnsent(List.of(name)));
+  }
+
+  synchronized boolean hasAnyOf(String namespace) {
+    return due(true).stream().anyMatch(names -> names.get(0).namespace.equals(namespace));
+  }
+
+  synchronized boolean hasRoom(Name name) {
     boolean isKept = unsent.containsKey(name) || held.containsKey(name);
     return name.copiesOnly
         || name.scope == Scope.ALL

@@ -5,12 +5,13 @@ import static java.util.concurrent.TimeUnit.SECONDS;
 
 import io.grpc.Deadline;
 import io.grpc.netty.shaded.io.netty.channel.EventLoop;
-import io.grpc.netty.shaded.io.netty.channel.MultiThreadIoEventLoopGroup;
-import io.grpc.netty.shaded.io.netty.channel.nio.NioIoHandler;
+import io.grpc.netty.shaded.io.netty.channel.EventLoopGroup;
+import io.grpc.netty.shaded.io.netty.channel.nio.NioEventLoopGroup;
 import io.grpc.netty.shaded.io.netty.util.concurrent.DefaultThreadFactory;
 import io.pannier.PannierException.Unreachable;
 import java.time.Duration;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.Executor;
 import java.util.function.Function;
 
 /** A client's tie to its sidecar: calls that wait for it, and that outlive a connection. */
@@ -32,6 +33,10 @@ final class Link implements AutoCloseable {
   final EventLoop loop;
   private final Duration timeout;
   private final Duration connectWait;
+
+  /** It waits for the sidecar on behalf of the callers that must not block, oldest first. */
+  private final Executor waiter = Threads.pool("pannier-waiter", 1);
+
   private volatile Connection current;
 
   /** Until when calls wait for a sidecar that is away. Null while it is there. */
@@ -40,13 +45,15 @@ final class Link implements AutoCloseable {
   private CompletableFuture<Connection> attempt;
   private boolean isClosed;
 
+  // grpc-java 1.80 has Netty 4.1, which lacks this group's successor and its own next().
+  @SuppressWarnings("deprecation")
   Link(Target target, Resender resender, Duration timeout, Duration connectWait) {
     this.target = target;
     this.resender = resender;
     this.timeout = timeout;
     this.connectWait = connectWait;
-    var threads = new DefaultThreadFactory("pannier", true);
-    loop = new MultiThreadIoEventLoopGroup(1, threads, NioIoHandler.newFactory()).next();
+    EventLoopGroup group = new NioEventLoopGroup(1, new DefaultThreadFactory("pannier", true));
+    loop = group.next();
   }
 
   Deadline deadline() {
@@ -60,11 +67,7 @@ final class Link implements AutoCloseable {
 
   <R> R call(Kind kind, Deadline deadline, Function<Connection, CompletableFuture<R>> start) {
     for (boolean isRepeat = false; ; isRepeat = true) {
-      Connection connection = connection(deadline);
-      if (kind != Kind.IN_ANY_ORDER && resender.backlog.hasUnsent()) {
-        resender.send(this, deadline, false);
-        connection = connection(deadline);
-      }
+      Connection connection = readyFor(kind, deadline);
       try {
         return Waits.await(start.apply(connection), deadline);
       } catch (Unreachable error) {
@@ -78,6 +81,51 @@ final class Link implements AutoCloseable {
         }
       }
     }
+  }
+
+  /** Like {@link #call}, but returns at once. Its future may complete on the event loop. */
+  <R> CompletableFuture<R> callLater(
+      Kind kind, Deadline deadline, Function<Connection, CompletableFuture<R>> start) {
+    return callLater(kind, deadline, start, kind != Kind.AT_MOST_ONCE);
+  }
+
+  private <R> CompletableFuture<R> callLater(
+      Kind kind,
+      Deadline deadline,
+      Function<Connection, CompletableFuture<R>> start,
+      boolean mayRepeat) {
+    Connection known = current;
+    Deadline readyBy = deadline.minimum(deadline());
+    CompletableFuture<Connection> ready =
+        known != null && known.isUsable() && !mustResend(kind)
+            ? CompletableFuture.completedFuture(known)
+            : CompletableFuture.supplyAsync(() -> readyFor(kind, readyBy), waiter);
+    return ready.thenCompose(
+        connection ->
+            Waits.recover(
+                Waits.within(start.apply(connection), deadline, loop),
+                Unreachable.class,
+                error -> {
+                  connection.retire();
+                  if (!mayRepeat) {
+                    throw unreachable(error);
+                  }
+                  return callLater(kind, deadline, start, false);
+                }));
+  }
+
+  /** Returns a connection, once the kept invalidations that the call must follow are sent. */
+  private Connection readyFor(Kind kind, Deadline deadline) {
+    Connection connection = connection(deadline);
+    if (!mustResend(kind)) {
+      return connection;
+    }
+    resender.send(this, deadline, false);
+    return connection(deadline);
+  }
+
+  private boolean mustResend(Kind kind) {
+    return kind != Kind.IN_ANY_ORDER && resender.backlog.hasUnsent();
   }
 
   Connection connection(Deadline deadline) {

@@ -1,6 +1,7 @@
 package io.pannier;
 
 import static java.lang.System.Logger.Level.WARNING;
+import static java.util.concurrent.CompletableFuture.completedFuture;
 import static java.util.concurrent.TimeUnit.MILLISECONDS;
 
 import com.google.protobuf.ByteString;
@@ -12,6 +13,7 @@ import io.pannier.v1.Absence;
 import io.pannier.v1.CacheServiceGrpc;
 import io.pannier.v1.Failure;
 import io.pannier.v1.FillRequest;
+import io.pannier.v1.FillResponse;
 import io.pannier.v1.GetRequest;
 import io.pannier.v1.GetResponse;
 import io.pannier.v1.Outcome;
@@ -20,7 +22,10 @@ import io.pannier.v1.WhenLoading;
 import java.time.Duration;
 import java.util.Optional;
 import java.util.concurrent.CancellationException;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Future;
+import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.function.Supplier;
 
 /**
  * Cache-aside: the caller that is given a key's lease loads it, and the others wait.
@@ -40,7 +45,7 @@ final class Loads {
           .setMessage("the loader gave its lease back")
           .build();
 
-  private static final Failure TOO_LARGE =
+  static final Failure TOO_LARGE =
       Failure.newBuilder()
           .setCode(Status.Code.RESOURCE_EXHAUSTED.value())
           .setMessage("the value is too large to send")
@@ -91,6 +96,74 @@ final class Loads {
         : loadLeased(key, reply.get(), options, loader);
   }
 
+  /**
+   * Like {@link #obtain}, but no thread waits. The loader is called on {@link Threads#CALLBACKS}.
+   */
+  CompletableFuture<Optional<ByteString>> obtainLater(
+      Key key, WriteOptions options, Supplier<CompletableFuture<ByteString>> loader) {
+    Supplier<CompletableFuture<Optional<ByteString>>> load =
+        () ->
+            completedFuture(null)
+                .thenComposeAsync(
+                    unused -> RunningLoad.call(key, options, loader), Threads.CALLBACKS)
+                .thenApply(Optional::of);
+    LocalLoads localLoads = link.resender.localLoads;
+    Deadline loadDeadline = Waits.after(loadTimeout);
+    CompletableFuture<GetResponse> asked =
+        reads
+            .oneLater(key, leasing(WhenLoading.WHEN_LOADING_RETURN), link.deadline())
+            .thenCompose(
+                reply -> outwait(key, reply, WhenLoading.WHEN_LOADING_UNSPECIFIED, loadDeadline));
+    return Waits.recover(asked, PannierException.class, Loads::noAnswer)
+        .thenCompose(
+            reply -> {
+              if (reply == null) {
+                return localLoads.loadLater(key, load, loadTimeout);
+              }
+              localLoads.forget(key);
+              return reply.getLease().isEmpty()
+                  ? completedFuture(valueOf(reply))
+                  : loadLeasedLater(key, reply, options, load);
+            });
+  }
+
+  private static CompletableFuture<GetResponse> noAnswer(PannierException error) {
+    if (error instanceof PannierException.InvalidRequest) {
+      throw error;
+    }
+    return completedFuture(null);
+  }
+
+  /** Asks again for as long as another caller is loading the key. */
+  private CompletableFuture<GetResponse> outwait(
+      Key key, GetResponse reply, WhenLoading whenLoading, Deadline deadline) {
+    return isLoadingElsewhere(reply)
+        ? reads
+            .oneLater(key, leasing(whenLoading), deadline)
+            .thenCompose(next -> outwait(key, next, WhenLoading.WHEN_LOADING_WAIT, deadline))
+        : completedFuture(reply);
+  }
+
+  private CompletableFuture<Optional<ByteString>> loadLeasedLater(
+      Key key,
+      GetResponse leased,
+      WriteOptions options,
+      Supplier<CompletableFuture<Optional<ByteString>>> load) {
+    FillRequest.Builder fill = givingBack(key.namespace(), key.text(), leased);
+    Future<?> renewing = keepRenewing(key, leased);
+    CompletableFuture<Optional<ByteString>> loaded = load.get();
+    return loaded
+        .thenAccept(value -> fill.setRecord(options.toRecord().setValue(value.orElseThrow())))
+        .handle((unused, error) -> renewing.cancel(false))
+        .thenCompose(unused -> sendLater(fill))
+        .thenCompose(unused -> loaded)
+        .exceptionallyCompose(
+            error ->
+                leased.getOutcome() == Outcome.OUTCOME_FOUND
+                    ? completedFuture(afterFailedRefresh(key, leased, error))
+                    : CompletableFuture.failedFuture(error));
+  }
+
   /** Returns an answer or a lease, or nothing if the sidecar is away. */
   private Optional<GetResponse> ask(Key key) {
     GetResponse reply;
@@ -115,8 +188,11 @@ final class Loads {
   }
 
   private GetResponse ask(Key key, WhenLoading whenLoading, Deadline deadline) {
-    var options = GetRequest.newBuilder().setWantLease(true).setWhenLoading(whenLoading);
-    return reads.one(key, options, deadline);
+    return reads.one(key, leasing(whenLoading), deadline);
+  }
+
+  private static GetRequest.Builder leasing(WhenLoading whenLoading) {
+    return GetRequest.newBuilder().setWantLease(true).setWhenLoading(whenLoading);
   }
 
   private static boolean isLoadingElsewhere(GetResponse reply) {
@@ -145,13 +221,17 @@ final class Loads {
       if (leased.getOutcome() != Outcome.OUTCOME_FOUND || isCancellation(error)) {
         throw error;
       }
-      LOG.log(
-          WARNING, "a refresh in " + key.namespace() + " failed; serving what is cached", error);
-      return valueOf(leased);
+      return afterFailedRefresh(key, leased, error);
     } finally {
       renewing.cancel(false);
       send(fill);
     }
+  }
+
+  private static Optional<ByteString> afterFailedRefresh(
+      Key key, GetResponse leased, Throwable error) {
+    LOG.log(WARNING, "a refresh in " + key.namespace() + " failed; serving what is cached", error);
+    return valueOf(leased);
   }
 
   private static boolean isCancellation(Exception error) {
@@ -167,12 +247,18 @@ final class Loads {
             .putLeases(key.text(), leased.getLease())
             .build();
     var method = CacheServiceGrpc.getRenewLeasesMethod();
+    var isLost = new AtomicBoolean();
     Runnable renew =
         () -> {
+          if (isLost.get()) {
+            // This ends the repeats, which a future that never completes would keep for ever.
+            throw new CancellationException("the lease has ended");
+          }
           // A renewal that fails is made up for by the next.
           var unused =
               link.connect()
-                  .thenCompose(connection -> connection.call(method, request, link.deadline()));
+                  .thenCompose(connection -> connection.call(method, request, link.deadline()))
+                  .thenAccept(reply -> isLost.set(reply.getLostKeysCount() > 0));
         };
     long every = Math.max(leased.getLeaseTtlMs() / RENEWALS_PER_LEASE, 1);
     return link.loop.scheduleWithFixedDelay(renew, every, every, MILLISECONDS);
@@ -183,24 +269,40 @@ final class Loads {
     boolean wasInterrupted = Thread.interrupted();
     Deadline deadline = link.deadline();
     try {
-      if (fill.build().getSerializedSize()
-          > link.connection(deadline).limits.getMaxMessageBytes()) {
-        LOG.log(WARNING, "a value in {0} is past limits.max_message_bytes", fill.getNamespace());
-        fill.setFailure(TOO_LARGE);
-      }
+      // A copy, so that an interrupt ends only the wait and not the fill.
       link.call(
-          Link.Kind.REPEATABLE,
-          deadline,
-          connection ->
-              // A copy, so that an interrupt ends only the wait and not the fill.
-              connection.call(CacheServiceGrpc.getFillMethod(), fill.build(), deadline).copy());
+          Link.Kind.REPEATABLE, deadline, connection -> start(fill, connection, deadline).copy());
     } catch (PannierException | IllegalStateException error) {
-      LOG.log(
-          WARNING, "a load in {0} was not cached: {1}", fill.getNamespace(), error.getMessage());
+      warnNotCached(fill, error);
     } finally {
       if (wasInterrupted) {
         Thread.currentThread().interrupt();
       }
     }
+  }
+
+  private CompletableFuture<FillResponse> sendLater(FillRequest.Builder fill) {
+    Deadline deadline = link.deadline();
+    return Waits.recover(
+        link.callLater(
+            Link.Kind.REPEATABLE, deadline, connection -> start(fill, connection, deadline)),
+        RuntimeException.class,
+        error -> {
+          warnNotCached(fill, error);
+          return completedFuture(null);
+        });
+  }
+
+  private static CompletableFuture<FillResponse> start(
+      FillRequest.Builder fill, Connection connection, Deadline deadline) {
+    if (fill.build().getSerializedSize() > connection.limits.getMaxMessageBytes()) {
+      LOG.log(WARNING, "a value in {0} is past limits.max_message_bytes", fill.getNamespace());
+      fill.setFailure(TOO_LARGE);
+    }
+    return connection.call(CacheServiceGrpc.getFillMethod(), fill.build(), deadline);
+  }
+
+  private static void warnNotCached(FillRequest.Builder fill, Exception error) {
+    LOG.log(WARNING, "a load in {0} was not cached: {1}", fill.getNamespace(), error.getMessage());
   }
 }

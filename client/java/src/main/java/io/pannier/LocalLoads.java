@@ -1,11 +1,15 @@
 package io.pannier;
 
+import static java.util.concurrent.TimeUnit.NANOSECONDS;
+
 import com.google.protobuf.ByteString;
 import io.grpc.Deadline;
+import java.time.Duration;
 import java.util.Map;
 import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.function.Supplier;
 
 /** While the sidecar is away, callers in one process share their loads. Nothing is cached. */
 final class LocalLoads {
@@ -35,6 +39,35 @@ final class LocalLoads {
       flights.remove(key, mine);
       mine.landed.complete(hasLoaded);
     }
+  }
+
+  /** Like {@link #load}, for a loader that gives a future and never throws. */
+  CompletableFuture<Optional<ByteString>> loadLater(
+      Key key, Supplier<CompletableFuture<Optional<ByteString>>> loader, Duration patience) {
+    var mine = new Flight();
+    Flight other = flights.putIfAbsent(key, mine);
+    if (other != null) {
+      return other
+          .landed
+          .copy()
+          .completeOnTimeout(false, NANOSECONDS.convert(patience), NANOSECONDS)
+          .thenCompose(
+              hasLoaded -> {
+                if (hasLoaded) {
+                  return CompletableFuture.completedFuture(other.value);
+                }
+                flights.remove(key, other);
+                return loadLater(key, loader, patience);
+              });
+    }
+    return loader
+        .get()
+        .whenComplete(
+            (value, error) -> {
+              mine.value = value;
+              flights.remove(key, mine);
+              mine.landed.complete(error == null);
+            });
   }
 
   /** The key's load under way may be old by now, so later callers must not join it. */

@@ -30,7 +30,7 @@ import java.util.concurrent.CancellationException;
 public final class Namespace<T> {
   private static final Duration PREWARM_TIMEOUT = Duration.ofMinutes(10);
 
-  private final String name;
+  final String name;
   private final Codec<T> codec;
   private final Link link;
   private final NearCache near;
@@ -223,7 +223,7 @@ public final class Namespace<T> {
     return copy != null ? copy : reads.one(key, GetRequest.newBuilder(), link.deadline());
   }
 
-  private ByteString encode(T value) {
+  ByteString encode(T value) {
     String kind = Objects.requireNonNull(value, "value").getClass().getName();
     try {
       return ByteString.copyFrom(codec.encode(value));
@@ -234,7 +234,7 @@ public final class Namespace<T> {
     }
   }
 
-  private Optional<T> decode(Optional<ByteString> value) {
+  Optional<T> decode(Optional<ByteString> value) {
     try {
       return value.isEmpty()
           ? Optional.empty()

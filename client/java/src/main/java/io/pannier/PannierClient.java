@@ -11,6 +11,7 @@ public final class PannierClient implements AutoCloseable {
   private final NearCache near;
   private final Reads reads;
   private final Loads loads;
+  private final JobEnd jobEnd;
   private final AtomicBoolean isClosed = new AtomicBoolean();
 
   private PannierClient(Builder builder) {
@@ -20,6 +21,7 @@ public final class PannierClient implements AutoCloseable {
     link = new Link(target, resender, builder.timeout, builder.connectWait);
     reads = new Reads(link, near);
     loads = new Loads(link, reads, builder.loadTimeout);
+    jobEnd = new JobEnd(link);
     if (!target.isOff) {
       // Loading gRPC's classes takes a while, which should not count against the first call.
       var unused = link.connect();
@@ -46,11 +48,19 @@ public final class PannierClient implements AutoCloseable {
     return new Namespace<>(name, codec, link, near, reads, loads);
   }
 
+  /** Returns one cache of a framework's adapter. Applications use {@link #namespace} instead. */
+  public <T> StandIn<T> standIn(String namespace, Codec<T> codec, WriteOptions options) {
+    jobEnd.watch();
+    return new StandIn<>(namespace(namespace, codec), options, link, near, reads, loads, jobEnd);
+  }
+
   /** Tries for up to two seconds to send the kept invalidations, and closes the connection. */
   @Override
   public void close() {
     if (isClosed.compareAndSet(false, true)) {
+      jobEnd.awaitWrites();
       link.resender.tryOnceMore(link);
+      jobEnd.stopWatchingIfSettled();
       reads.close();
       link.close();
     }

@@ -14,6 +14,8 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CancellationException;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.atomic.AtomicReference;
 
 /** Reads from the sidecar, whose replies go into the near cache. */
 final class Reads {
@@ -36,15 +38,41 @@ final class Reads {
       return MISS;
     }
     Connection known = link.connection(deadline);
-    if (near.worksWith(known)) {
-      options.setWantReuse(true).setNearHits(near.takeHits(key));
-      options.setOtherNearHits(near.takeOtherHits(key.namespace()));
-    }
-    GetRequest request = options.build();
+    GetRequest request = withNearHits(key, options, known);
     NearCache.Sent sent = near.now();
     GetResponse reply =
         link.call(
             Link.Kind.REPEATABLE, deadline, connection -> connection.reads.read(request, deadline));
+    return accept(key, reply, known, sent);
+  }
+
+  /** Like {@link #one}, but returns at once. */
+  CompletableFuture<GetResponse> oneLater(Key key, GetRequest.Builder options, Deadline deadline) {
+    options.setNamespace(key.namespace()).setKey(Names.checked(key.text()));
+    if (link.target.isOff) {
+      return CompletableFuture.completedFuture(MISS);
+    }
+    var used = new AtomicReference<Connection>();
+    NearCache.Sent sent = near.now();
+    return link.callLater(
+            Link.Kind.REPEATABLE,
+            deadline,
+            connection -> {
+              used.set(connection);
+              return connection.reads.read(withNearHits(key, options, connection), deadline);
+            })
+        .thenApply(reply -> accept(key, reply, used.get(), sent));
+  }
+
+  private GetRequest withNearHits(Key key, GetRequest.Builder options, Connection connection) {
+    if (near.worksWith(connection)) {
+      options.setWantReuse(true).setNearHits(near.takeHits(key));
+      options.setOtherNearHits(near.takeOtherHits(key.namespace()));
+    }
+    return options.build();
+  }
+
+  private GetResponse accept(Key key, GetResponse reply, Connection known, NearCache.Sent sent) {
     if (reply.hasFailure()) {
       throw PannierException.of(reply.getFailure());
     }

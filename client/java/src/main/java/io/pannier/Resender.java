@@ -173,7 +173,7 @@ final class Resender {
         .getConsistencyToken();
   }
 
-  private synchronized void startThread(Target target) {
+  synchronized void startThread(Target target) {
     if (hasThread) {
       return;
     }
@@ -216,7 +216,7 @@ final class Resender {
     return hasThread;
   }
 
-  private void sendAtExit(Target target) {
+  void sendAtExit(Target target) {
     try (var link = new Link(target, this, LAST_TRY, LAST_TRY)) {
       tryOnceMore(link);
     }

@@ -2,6 +2,7 @@ package io.pannier;
 
 import io.pannier.v1.CacheRecord;
 import java.util.Objects;
+import java.util.function.Supplier;
 import java.util.stream.Stream;
 
 /**
@@ -40,6 +41,13 @@ final class RunningLoad implements AutoCloseable {
     loadsOf(key).forEach(outer -> outer.adopt(load.terms));
     INNERMOST.set(load);
     return load;
+  }
+
+  /** Calls a loader that gives a future. Only the call counts as the load, not the wait. */
+  static <R> R call(Key key, WriteOptions options, Supplier<R> loader) {
+    try (var unused = enter(key, options)) {
+      return loader.get();
+    }
   }
 
   @Override

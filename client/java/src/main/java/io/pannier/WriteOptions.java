@@ -1,5 +1,7 @@
 package io.pannier;
 
+import static java.util.concurrent.TimeUnit.MILLISECONDS;
+
 import io.pannier.v1.CacheRecord;
 import java.time.Duration;
 import java.util.List;
@@ -35,6 +37,6 @@ public record WriteOptions(List<String> tags, Duration ttl) {
   CacheRecord.Builder toRecord() {
     return CacheRecord.newBuilder()
         .addAllTags(tags)
-        .setTtlMs(ttl == null ? 0 : Math.max(ttl.toMillis(), 1));
+        .setTtlMs(ttl == null ? 0 : Math.max(MILLISECONDS.convert(ttl), 1));
   }
 }

@@ -85,6 +85,16 @@ class CallsIT {
   }
 
   @Test
+  void aWritersSetThatWasOvertakenOnlyInvalidates() {
+    Lookup<String> miss = texts.lookup(key);
+    long moment = texts.moment();
+    texts.set(key, "newer");
+    assertFalse(texts.set(key, "older", WriteOptions.DEFAULT, moment).applied());
+    assertFalse(miss.set("older", WriteOptions.DEFAULT).applied());
+    assertEquals(Optional.empty(), texts.get(key));
+  }
+
+  @Test
   void aFillIsStoredOnlyIfNothingChangedSinceItsMiss() {
     Lookup<String> slow = texts.lookup(key);
     texts.invalidate(key);

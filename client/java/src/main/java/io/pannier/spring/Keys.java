@@ -3,138 +3,100 @@ package io.pannier.spring;
 import static java.nio.charset.StandardCharsets.UTF_8;
 import static java.util.stream.Collectors.joining;
 
-import java.lang.reflect.Field;
-import java.lang.reflect.Modifier;
-import java.math.BigDecimal;
-import java.math.BigInteger;
-import java.net.URI;
 import java.security.MessageDigest;
 import java.security.NoSuchAlgorithmException;
+import java.util.ArrayList;
 import java.util.Arrays;
-import java.util.Currency;
+import java.util.Collection;
 import java.util.HexFormat;
 import java.util.List;
-import java.util.Locale;
-import java.util.Map;
-import java.util.Optional;
-import java.util.Set;
-import java.util.UUID;
-import java.util.stream.Stream;
 import org.springframework.cache.interceptor.SimpleKey;
+import org.springframework.core.convert.ConversionFailedException;
+import org.springframework.core.convert.TypeDescriptor;
+import org.springframework.format.support.DefaultFormattingConversionService;
 import org.springframework.util.ObjectUtils;
 import org.springframework.util.ReflectionUtils;
 
-/**
- * Spells Spring's keys, alike in every process and differently for different keys.
- *
- * <p>{@code toString} would do neither: it may hold an address, and it spells the arguments ("a,
- * b", "c") as it does ("a", "b, c").
- */
+/** Spells keys as RedisCache does by default, so that two are equal exactly when they are there. */
 final class Keys {
-  /** Well below the sidecar's limit. A longer key keeps its start and ends in a hash. */
-  private static final int MAX_CHARACTERS = 200;
+  private static final String SEPARATOR = "::";
 
-  /** An int and a long are one key, so that either evicts what the other cached. */
-  private static final Set<Class<?>> PLAIN =
-      Set.of(Long.class, Integer.class, Short.class, Byte.class, BigInteger.class, Boolean.class);
+  /** This many code points always fit the sidecar's default limit. */
+  private static final int LONGEST_WHOLE = 250;
 
-  private static final Set<Class<?>> PRINTABLE =
-      Set.of(
-          Double.class,
-          Float.class,
-          BigDecimal.class,
-          Character.class,
-          UUID.class,
-          URI.class,
-          Locale.class,
-          Currency.class,
-          Class.class);
+  /** What a longer key keeps before its hash. The command line spells it the same way. */
+  private static final int KEPT_START = 200;
 
-  /** A SimpleKey has no method that gives its arguments. */
-  private static final Field ARGUMENTS =
-      ReflectionUtils.findField(SimpleKey.class, null, Object[].class);
+  private static final TypeDescriptor TEXT = TypeDescriptor.valueOf(String.class);
+  private static final DefaultFormattingConversionService CONVERSIONS =
+      new DefaultFormattingConversionService();
+
+  static {
+    CONVERSIONS.addConverter(SimpleKey.class, String.class, SimpleKey::toString);
+  }
 
   private Keys() {}
 
-  static String of(String prefix, Object key) {
-    String text = prefix + spell(key);
-    return text.length() <= MAX_CHARACTERS
-        ? text
-        : text.substring(0, MAX_CHARACTERS) + "#" + digest(text);
+  static String of(String cache, Object key) {
+    return fitted(cache + SEPARATOR + spell(key));
   }
 
-  private static String spell(Object value) {
-    if (value == null || PLAIN.contains(value.getClass())) {
-      return String.valueOf(value);
+  /** Returns the tag whose invalidation clears the cache. */
+  static String tagOf(String cache) {
+    return fitted(cache) + SEPARATOR;
+  }
+
+  /** Returns the tags of a cache's values. On Redis, clearing "a" also clears "a::b". */
+  static List<String> tagsOf(String cache) {
+    String prefix = cache + SEPARATOR;
+    List<String> tags = new ArrayList<>();
+    for (int end = prefix.indexOf(SEPARATOR); end >= 0; end = prefix.indexOf(SEPARATOR, end + 1)) {
+      tags.add(tagOf(prefix.substring(0, end)));
     }
-    Class<?> type = value.getClass();
-    if (value instanceof String text) {
-      return quote(text);
-    } else if (value instanceof Enum<?> constant) {
-      return constant.getDeclaringClass().getName() + "." + constant.name();
-    } else if (PRINTABLE.contains(type) || type.getPackageName().equals("java.time")) {
-      return type.getSimpleName() + quote(value.toString());
-    } else if (value instanceof SimpleKey) {
-      return join("", spellEach(Arrays.stream((Object[]) read(ARGUMENTS, value))));
-    } else if (value instanceof Optional<?> optional) {
-      return join("optional", spellEach(optional.stream()));
-    } else if (type.isArray()) {
-      return join("array", spellEach(Arrays.stream(ObjectUtils.toObjectArray(value))));
-    } else if (value instanceof List<?> list) {
-      return join("list", spellEach(list.stream()));
-    } else if (value instanceof Set<?> set) {
-      return join("set", spellEach(set.stream()).sorted());
-    } else if (value instanceof Map<?, ?> map) {
-      return join("map", map.entrySet().stream().map(Keys::spellEntry).sorted());
-    } else if (type.isRecord()) {
-      return join(
-          type.getName(),
-          Arrays.stream(type.getDeclaredFields())
-              .filter(field -> !Modifier.isStatic(field.getModifiers()))
-              .map(field -> field.getName() + ":" + spell(read(field, value)))
-              .sorted());
+    return tags;
+  }
+
+  private static String spell(Object key) {
+    if (key instanceof String text) {
+      return text;
     }
-    throw new IllegalArgumentException(
-        "a "
-            + type.getName()
-            + " cannot be part of a cache key: name its id, as in key = \"#a.id\"");
-  }
-
-  private static Stream<String> spellEach(Stream<?> values) {
-    return values.map(Keys::spell);
-  }
-
-  private static String spellEntry(Map.Entry<?, ?> entry) {
-    return spell(entry.getKey()) + ":" + spell(entry.getValue());
-  }
-
-  private static String join(String kind, Stream<String> parts) {
-    return parts.collect(joining(",", kind + "(", ")"));
-  }
-
-  /** Surrogates are escaped, so that shortening a key cannot split a pair. */
-  private static String quote(String text) {
-    var quoted = new StringBuilder("\"");
-    for (int index = 0; index < text.length(); index++) {
-      char unit = text.charAt(index);
-      if (Character.isSurrogate(unit)) {
-        quoted.append("\\u").append(Integer.toHexString(unit));
-      } else {
-        quoted.append(unit == '"' || unit == '\\' ? "\\" : "").append(unit);
+    if (CONVERSIONS.canConvert(TypeDescriptor.forObject(key), TEXT)) {
+      try {
+        return CONVERSIONS.convert(key, String.class);
+      } catch (ConversionFailedException error) {
+        if (key instanceof Collection<?> items) {
+          return spellEach(items);
+        } else if (ObjectUtils.isArray(key)) {
+          return spellEach(Arrays.asList(ObjectUtils.toObjectArray(key)));
+        }
+        throw error;
       }
     }
-    return quoted.append('"').toString();
+    if (ReflectionUtils.findMethod(key.getClass(), "toString").getDeclaringClass()
+        == Object.class) {
+      throw new IllegalStateException(
+          "a "
+              + key.getClass().getName()
+              + " cannot be a cache key: give it a toString, or name its id, as in key = \"#a.id\"");
+    }
+    return key.toString();
   }
 
-  private static Object read(Field field, Object owner) {
-    ReflectionUtils.makeAccessible(field);
-    return ReflectionUtils.getField(field, owner);
+  private static String spellEach(Collection<?> items) {
+    return items.stream().map(Keys::spell).collect(joining(",", "[", "]"));
   }
 
-  private static String digest(String text) {
+  /** Shortens a long name. A lone surrogate becomes "?", as it does on its way to Redis. */
+  private static String fitted(String name) {
+    byte[] bytes = name.getBytes(UTF_8);
+    String text = new String(bytes, UTF_8);
+    if (text.codePointCount(0, text.length()) <= LONGEST_WHOLE) {
+      return text;
+    }
     try {
-      return HexFormat.of()
-          .formatHex(MessageDigest.getInstance("SHA-256").digest(text.getBytes(UTF_8)));
+      return text.substring(0, text.offsetByCodePoints(0, KEPT_START))
+          + "#"
+          + HexFormat.of().formatHex(MessageDigest.getInstance("SHA-256").digest(bytes));
     } catch (NoSuchAlgorithmException error) {
       throw new AssertionError("every JVM has SHA-256", error);
     }

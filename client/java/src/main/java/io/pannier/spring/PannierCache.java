@@ -1,230 +1,205 @@
 package io.pannier.spring;
 
-import static java.lang.System.Logger.Level.DEBUG;
-import static java.lang.System.Logger.Level.WARNING;
+import static java.util.concurrent.CompletableFuture.completedFuture;
 
-import io.pannier.Invalidation;
-import io.pannier.Loader;
-import io.pannier.Lookup;
-import io.pannier.Namespace;
-import io.pannier.PannierException.CodecFailure;
-import io.pannier.PannierException.DeadlineExceeded;
-import io.pannier.PannierException.LimitExceeded;
-import io.pannier.PannierException.Unavailable;
-import java.util.Optional;
+import io.pannier.StandIn;
+import io.pannier.StandIn.Read;
+import java.util.Map;
 import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.Executor;
-import java.util.concurrent.Executors;
 import java.util.concurrent.atomic.AtomicBoolean;
-import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.atomic.AtomicReference;
 import java.util.function.Supplier;
-import org.springframework.cache.interceptor.AbstractCacheInvoker;
 import org.springframework.cache.support.AbstractValueAdaptingCache;
-import org.springframework.scheduling.concurrent.CustomizableThreadFactory;
 
 /**
  * One use of a Spring cache.
  *
- * <p>Spring calls {@code put} both after a {@code @Cacheable} miss and for {@code @CachePut}, and
- * the two must differ. The first is a reader's, which is dropped if the key has changed since its
- * miss. The second is a writer's, which must end whatever is cached. Spring asks the manager for a
- * cache once for each annotation of each call, so a put is a reader's if this very object gave an
- * annotation its miss. Any other put is a writer's. Spring asks before it runs the method, so an
- * annotation's write is made as of the moment at which this object was made.
+ * <p>Spring calls {@code put} both to complete a {@code @Cacheable} miss, which stores a copy, and
+ * for {@code @CachePut}, which stores an original. It asks the manager for a cache once for each
+ * annotation of each call. So a put stores a copy only if this very object has done nothing but
+ * give an annotation its miss.
  */
 final class PannierCache extends AbstractValueAdaptingCache {
-  private static final System.Logger LOG = System.getLogger("io.pannier");
+  /**
+   * What all uses of one cache share.
+   *
+   * @param loading the method that is loading each key in this process, if it returned a future
+   */
+  record Shared(String name, StandIn<Object> store, Map<String, String> loading) {}
 
-  /** Enough to see past this class and a decorator or two. */
-  private static final int FRAMES_TO_CALLER = 8;
+  /** The key is spelled at the miss, since the method may change its arguments. */
+  private record Miss(Object key, String text, long asOf) {}
 
-  /** A load holds its thread, and may wait for a nested one, so a bound could deadlock. */
-  private static final Executor THREADS = Executors.newCachedThreadPool(daemons());
+  private final String name;
+  private final StandIn<Object> store;
+  private final Map<String, String> loading;
+  private final AtomicReference<Miss> annotationsMiss = new AtomicReference<>();
+  private volatile boolean isUsed;
 
-  /** For a program that calls get and put itself. Its moment spares the put a hold-off. */
-  private static final ThreadLocal<Miss> THREADS_MISS = new ThreadLocal<>();
-
-  /** The lookup is null if the sidecar was away. */
-  private record Miss(CacheSettings cache, String key, Lookup<Object> lookup) {}
-
-  private final CacheSettings settings;
-  private final Namespace<Object> namespace;
-  private final AtomicBoolean hasMissed = new AtomicBoolean();
-  private final AtomicReference<Miss> readersMiss = new AtomicReference<>();
-
-  /** It serves one put, in case this object is kept and shared. */
-  private final AtomicLong madeAt;
-
-  PannierCache(CacheSettings settings) {
+  PannierCache(Shared shared) {
     super(true);
-    this.settings = settings;
-    namespace = settings.namespace;
-    madeAt = new AtomicLong(namespace.moment());
+    name = shared.name;
+    store = shared.store;
+    loading = shared.loading;
   }
 
   @Override
   public String getName() {
-    return settings.name;
+    return name;
   }
 
   @Override
   public Object getNativeCache() {
-    return namespace;
+    return store.namespace();
   }
 
   @Override
   protected Object lookup(Object key) {
-    return read(textOf(key), PannierCache::isCalledByAnnotation);
+    boolean isFirstUse = !isUsed;
+    String text = use(key);
+    Object near = store.peek(text);
+    if (near != null) {
+      return near;
+    }
+    Read<Object> read = store.read(text);
+    if (read.value() != null) {
+      return read.value();
+    }
+    if (isFirstUse && Caller.isAnnotation()) {
+      annotationsMiss.set(new Miss(key, text, read.asOf()));
+      evictOnRollback(text, () -> read.asOf() != 0);
+    } else {
+      Misses.remember(text, read.missedAt(), System.nanoTime());
+    }
+    return null;
+  }
+
+  @Override
+  public CompletableFuture<ValueWrapper> retrieve(Object key) {
+    boolean isFirstUse = !isUsed;
+    String text = use(key);
+    Object near = store.peek(text);
+    if (near != null) {
+      return completedFuture(toValueWrapper(near));
+    }
+    boolean isAnnotation = isFirstUse && Caller.isAnnotation();
+    var hasMissed = new AtomicBoolean();
+    // After a quick answer, Spring runs the method on this thread, and so in its transaction.
+    evictOnRollback(text, hasMissed::get);
+    return store
+        .readLater(text)
+        .thenApply(
+            read -> {
+              if (isAnnotation && read.value() == null) {
+                annotationsMiss.set(new Miss(key, text, read.asOf()));
+                hasMissed.set(read.asOf() != 0);
+              }
+              return toValueWrapper(read.value());
+            });
   }
 
   @Override
   public <T> T get(Object key, Callable<T> method) {
-    return getOrLoad(
-        key,
-        unused -> {
-          try {
-            return method.call();
-          } catch (Exception error) {
-            throw new ValueRetrievalException(key, method, error);
-          }
-        });
-  }
-
-  @Override
-  public CompletableFuture<?> retrieve(Object key) {
-    String text = textOf(key);
-    boolean isAnnotation = isCalledByAnnotation();
-    return CompletableFuture.supplyAsync(
-        () -> toValueWrapper(read(text, () -> isAnnotation)), THREADS);
+    String text = use(key);
+    return valueOf(
+        store.getOrLoad(
+            text,
+            () -> {
+              evictOnRollback(text, () -> true);
+              try {
+                return toStoreValue(method.call());
+              } catch (Exception error) {
+                throw new ValueRetrievalException(key, method, error);
+              }
+            }));
   }
 
   @Override
   public <T> CompletableFuture<T> retrieve(Object key, Supplier<CompletableFuture<T>> method) {
-    return CompletableFuture.supplyAsync(
-        () -> getOrLoad(key, unused -> method.get().join()), THREADS);
+    String text = use(key);
+    Object near = store.peek(text);
+    if (near != null) {
+      return completedFuture(valueOf(near));
+    }
+    String caller = Caller.method();
+    if (!loading.getOrDefault(text, caller).equals(caller)) {
+      // The method that is loading may have called this one, on any thread, and wait for it.
+      return method.get();
+    }
+    return store
+        .getOrLoadLater(
+            text,
+            () -> {
+              loading.put(text, caller);
+              return completedFuture(null)
+                  .thenCompose(unused -> method.get())
+                  .whenComplete((value, error) -> loading.remove(text, caller))
+                  .thenApply(this::toStoreValue);
+            })
+        .thenApply(this::valueOf);
   }
 
   @Override
   public void put(Object key, Object value) {
-    String text = textOf(key);
-    Rollbacks.onRollback(() -> evictCopy(text));
-    Miss miss = readersMiss.get();
-    if (isOf(miss, text) && readersMiss.compareAndSet(miss, null)) {
-      if (miss.lookup != null) {
-        tolerate(() -> miss.lookup.fill(toStoreValue(value), settings.options));
-      }
+    Miss miss = annotationsMiss.getAndSet(null);
+    isUsed = true;
+    if (miss != null && miss.key == key) {
+      store.fill(miss.text, toStoreValue(value), miss.asOf, Caller.mayBlock());
     } else {
-      long moment = isCalledByAnnotation() ? madeAt.getAndSet(0) : 0;
-      tolerate(() -> write(text, toStoreValue(value), moment));
+      String text = Keys.of(name, key);
+      store.put(text, toStoreValue(value), Misses.take(text, System.nanoTime()), Caller.mayBlock());
     }
   }
 
   @Override
   public ValueWrapper putIfAbsent(Object key, Object value) {
-    var wasAbsent = new AtomicBoolean();
-    Object present =
-        getOrLoad(
-            key,
-            unused -> {
-              wasAbsent.set(true);
-              return value;
-            });
-    return wasAbsent.get() ? null : toValueWrapper(toStoreValue(present));
+    long missedAt = Misses.take(Keys.of(name, key), System.nanoTime());
+    return toValueWrapper(store.putIfAbsent(use(key), toStoreValue(value), missedAt));
   }
 
   @Override
   public void evict(Object key) {
-    tolerate(() -> namespace.invalidate(textOf(key)));
+    store.evict(use(key), Caller.mayBlock());
+  }
+
+  @Override
+  public boolean evictIfPresent(Object key) {
+    // An annotation ignores the answer, so its event loop need not wait for one.
+    return Caller.isAnnotation() ? super.evictIfPresent(key) : store.evictIfPresent(use(key));
   }
 
   @Override
   public void clear() {
-    tolerate(() -> namespace.invalidate(Invalidation.ofTags(settings.prefix)));
+    annotationsMiss.set(null);
+    Misses.forgetAll(Keys.tagOf(name));
+    store.clear(Keys.tagOf(name), Caller.mayBlock());
   }
 
-  private Object read(String key, Supplier<Boolean> isAnnotation) {
-    Lookup<Object> lookup = null;
-    try {
-      lookup = namespace.lookup(key);
-      if (lookup.value().isPresent()) {
-        return lookup.value().get();
-      }
-    } catch (Unavailable | DeadlineExceeded error) {
-      LOG.log(DEBUG, "a read of {0} counts as a miss: {1}", getName(), error.getMessage());
+  /** Spells a key, and forgets the earlier misses that this call supersedes. */
+  private String use(Object key) {
+    if (!isUsed) {
+      isUsed = true;
+    } else if (annotationsMiss.get() != null) {
+      annotationsMiss.set(null);
     }
-    // If this object is kept and shared, a later miss must not stand in for an earlier one.
-    if (!hasMissed.getAndSet(true) && isAnnotation.get()) {
-      readersMiss.set(new Miss(settings, key, lookup));
-    } else {
-      THREADS_MISS.set(lookup == null ? null : new Miss(settings, key, lookup));
-    }
-    return null;
+    String text = Keys.of(name, key);
+    Misses.forget(text);
+    return text;
   }
 
-  @SuppressWarnings("unchecked")
-  private <T> T getOrLoad(Object key, Loader<T, RuntimeException> method) {
-    Loader<Object, RuntimeException> loader =
-        text -> {
-          Rollbacks.onRollback(() -> evictCopy(text));
-          return toStoreValue(method.load(text));
-        };
-    Optional<Object> value = namespace.getOrLoad(textOf(key), settings.options, loader);
-    return (T) fromStoreValue(value.orElse(null));
+  /** The eviction also refuses a copy that Spring puts later, at the commit. */
+  private void evictOnRollback(String text, Supplier<Boolean> mayBeCached) {
+    Rollbacks.onRollback(
+        () -> {
+          if (mayBeCached.get()) {
+            store.evictCopy(text, Caller.mayBlock());
+          }
+        });
   }
 
-  private void write(String key, Object value, long moment) {
-    Miss miss = THREADS_MISS.get();
-    try {
-      if (moment == 0 && isOf(miss, key)) {
-        THREADS_MISS.remove();
-        miss.lookup.set(value, settings.options);
-      } else {
-        namespace.set(key, value, settings.options, moment);
-      }
-    } catch (LimitExceeded | CodecFailure error) {
-      // The source has changed all the same, so an old copy must go.
-      evictCopy(key);
-      throw error;
-    }
-  }
-
-  private void evictCopy(String key) {
-    tolerate(() -> namespace.invalidateCopy(key));
-  }
-
-  /** The method has run, and the client keeps any invalidation that the failure calls for. */
-  private void tolerate(Runnable change) {
-    try {
-      change.run();
-    } catch (Unavailable | DeadlineExceeded | LimitExceeded error) {
-      LOG.log(WARNING, "a change to {0} did not get through: {1}", getName(), error.getMessage());
-    }
-  }
-
-  private boolean isOf(Miss miss, String key) {
-    return miss != null && miss.cache.equals(settings) && miss.key.equals(key);
-  }
-
-  private String textOf(Object key) {
-    return Keys.of(settings.prefix, key);
-  }
-
-  private static boolean isCalledByAnnotation() {
-    return StackWalker.getInstance()
-        .walk(
-            frames ->
-                frames
-                    .limit(FRAMES_TO_CALLER)
-                    .anyMatch(
-                        frame ->
-                            frame.getClassName().equals(AbstractCacheInvoker.class.getName())));
-  }
-
-  private static CustomizableThreadFactory daemons() {
-    var factory = new CustomizableThreadFactory("pannier-cache-");
-    factory.setDaemon(true);
-    return factory;
+  @SuppressWarnings({"unchecked", "TypeParameterUnusedInFormals"})
+  private <T> T valueOf(Object stored) {
+    return (T) fromStoreValue(stored);
   }
 }

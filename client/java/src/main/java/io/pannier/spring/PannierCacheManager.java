@@ -2,7 +2,9 @@ package io.pannier.spring;
 
 import io.pannier.Codec;
 import io.pannier.PannierClient;
+import io.pannier.WriteOptions;
 import java.time.Duration;
+import java.time.temporal.ChronoUnit;
 import java.util.Collection;
 import java.util.Map;
 import java.util.Set;
@@ -13,7 +15,7 @@ import org.springframework.core.serializer.support.SerializationDelegate;
 import org.springframework.util.ClassUtils;
 
 /**
- * Spring's caches, all in one namespace that has no origin.
+ * A stand-in for RedisCacheManager, with all of its caches in one namespace that has no origin.
  *
  * <p>With {@code @Cacheable(sync = true)}, one caller in the whole fleet runs the method. While the
  * sidecar is away, methods run uncached, and evictions are kept and sent later.
@@ -22,7 +24,7 @@ public final class PannierCacheManager implements CacheManager {
   private final PannierClient client;
   private final String namespace;
   private final Codec<Object> serialization = serialization(ClassUtils.getDefaultClassLoader());
-  private final Map<String, CacheSettings> caches = new ConcurrentHashMap<>();
+  private final Map<String, PannierCache.Shared> caches = new ConcurrentHashMap<>();
 
   /** Uses the namespace "default". */
   public PannierCacheManager(PannierClient client) {
@@ -35,14 +37,14 @@ public final class PannierCacheManager implements CacheManager {
     this.namespace = namespace;
   }
 
-  /** Gives one cache a TTL of its own, in place of the namespace's. */
+  /** Gives one cache a TTL of its own, in place of the namespace's. Zero or less means none. */
   public PannierCacheManager withCache(String name, Duration ttl) {
     return withCache(name, ttl, serialization);
   }
 
   /** Also gives it a codec, in place of Java's serialization. A null TTL is the namespace's. */
   public PannierCacheManager withCache(String name, Duration ttl, Codec<?> codec) {
-    caches.put(name, settings(name, ttl, codec));
+    caches.put(name, open(name, ttl, codec));
     return this;
   }
 
@@ -50,7 +52,7 @@ public final class PannierCacheManager implements CacheManager {
   @Override
   public Cache getCache(String name) {
     return new PannierCache(
-        caches.computeIfAbsent(name, unused -> settings(name, null, serialization)));
+        caches.computeIfAbsent(name, unused -> open(name, null, serialization)));
   }
 
   @Override
@@ -58,8 +60,12 @@ public final class PannierCacheManager implements CacheManager {
     return Set.copyOf(caches.keySet());
   }
 
-  private CacheSettings settings(String name, Duration ttl, Codec<?> codec) {
-    return new CacheSettings(name, client.namespace(namespace, new NullableCodec(codec)), ttl);
+  private PannierCache.Shared open(String name, Duration ttl, Codec<?> codec) {
+    boolean neverExpires = ttl != null && (ttl.isZero() || ttl.isNegative());
+    var options =
+        new WriteOptions(Keys.tagsOf(name), neverExpires ? ChronoUnit.FOREVER.getDuration() : ttl);
+    var store = client.standIn(namespace, new NullableCodec(codec), options);
+    return new PannierCache.Shared(name, store, new ConcurrentHashMap<>());
   }
 
   /** The application's classes may be out of sight of this library's class loader. */

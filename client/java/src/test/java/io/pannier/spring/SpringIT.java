@@ -2,124 +2,45 @@ package io.pannier.spring;
 
 import static io.pannier.World.eventually;
 import static io.pannier.World.unique;
+import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertNull;
 import static org.junit.jupiter.api.Assertions.assertThrows;
+import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.pannier.Codec;
 import io.pannier.PannierClient;
 import io.pannier.PannierException;
+import io.pannier.PannierException.InvalidRequest;
 import io.pannier.World;
+import io.pannier.spring.Pod.Find;
+import io.pannier.spring.Pod.Users;
 import java.io.IOException;
+import java.lang.reflect.Proxy;
 import java.time.Duration;
-import java.time.LocalDate;
 import java.util.ArrayList;
 import java.util.Collections;
 import java.util.List;
-import java.util.Map;
 import java.util.Optional;
-import java.util.Set;
 import java.util.concurrent.Callable;
-import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.Executors;
 import java.util.concurrent.atomic.AtomicInteger;
-import org.junit.jupiter.api.AfterEach;
+import org.junit.jupiter.api.AutoClose;
 import org.junit.jupiter.api.Test;
 import org.springframework.cache.Cache;
-import org.springframework.cache.annotation.CacheEvict;
-import org.springframework.cache.annotation.CachePut;
-import org.springframework.cache.annotation.Cacheable;
-import org.springframework.cache.annotation.EnableCaching;
-import org.springframework.cache.interceptor.SimpleKey;
-import org.springframework.context.annotation.AnnotationConfigApplicationContext;
-import org.springframework.context.annotation.Bean;
-import org.springframework.context.annotation.Configuration;
+import org.springframework.cache.CacheManager;
+import org.springframework.web.context.request.RequestAttributes;
+import org.springframework.web.context.request.RequestContextHolder;
 
 class SpringIT {
-  /** Each method runs the body that it is given. */
-  static class Users {
-    @Cacheable(cacheNames = "users", key = "#id")
-    public Object find(String id, Callable<?> body) throws Exception {
-      return body.call();
-    }
-
-    @Cacheable(cacheNames = "users", key = "#id", sync = true)
-    public Object findOnce(String id, Callable<?> body) throws Exception {
-      return body.call();
-    }
-
-    @Cacheable(cacheNames = "users", key = "#id")
-    public CompletableFuture<Object> findLater(String id, Callable<?> body) throws Exception {
-      return CompletableFuture.completedFuture(body.call());
-    }
-
-    @Cacheable(cacheNames = "users", key = "#id", sync = true)
-    public CompletableFuture<Object> findOnceLater(String id, Callable<?> body) throws Exception {
-      return CompletableFuture.completedFuture(body.call());
-    }
-
-    @CachePut(cacheNames = "users", key = "#id")
-    public Object save(String id, Object value) {
-      return value;
-    }
-
-    @CachePut(cacheNames = "users", key = "#id")
-    public Object saveSlowly(String id, Callable<?> body) throws Exception {
-      return body.call();
-    }
-
-    @CacheEvict("users")
-    public void delete(String id) {}
-
-    @CacheEvict(cacheNames = "users", allEntries = true)
-    public void deleteAll() {}
-  }
-
-  @Configuration
-  @EnableCaching
-  static class Application {
-    @Bean
-    PannierCacheManager cacheManager(PannierClient client) {
-      return new PannierCacheManager(client, "spring");
-    }
-
-    @Bean
-    Users users() {
-      return new Users();
-    }
-  }
-
-  interface Find {
-    Object find(String id, Callable<?> body) throws Exception;
-  }
-
-  record Point(int x, String y) {}
-
-  private final List<AnnotationConfigApplicationContext> contexts = new ArrayList<>();
-  private final Users users = start(PannierClient.create());
-  private final PannierCacheManager manager = contexts.get(0).getBean(PannierCacheManager.class);
-  private final List<Find> everyWay =
-      List.of(
-          users::find,
-          users::findOnce,
-          (id, body) -> users.findLater(id, body).get(),
-          (id, body) -> users.findOnceLater(id, body).get());
+  @AutoClose private final Pod pod = new Pod(PannierClient.create());
+  private final Users users = pod.users;
+  private final CacheManager manager = pod.manager;
+  private final Cache cache = manager.getCache("users");
+  private final List<Find> everyWay = pod.everyWay;
   private final AtomicInteger loads = new AtomicInteger();
   private final String id = unique();
-
-  private Users start(PannierClient client) {
-    var context = new AnnotationConfigApplicationContext();
-    context.registerBean(PannierClient.class, () -> client);
-    context.register(Application.class);
-    context.refresh();
-    contexts.add(context);
-    return context.getBean(Users.class);
-  }
-
-  @AfterEach
-  void stop() {
-    contexts.forEach(AnnotationConfigApplicationContext::close);
-  }
 
   @Test
   void afterADeleteAHundredCallsCauseOneLoad() throws Exception {
@@ -136,20 +57,22 @@ class SpringIT {
 
   @Test
   void syncIsOneLeaseForTheWholeFleet() throws Exception {
-    List<Users> pods = List.of(users, start(World.sidecar("NEIGHBOUR").build()));
-    var turns = new AtomicInteger();
-    var begun = new CountDownLatch(100);
-    Callable<Object> body =
-        () -> {
-          begun.await();
-          return loads.incrementAndGet();
-        };
-    Callable<Object> call =
-        () -> {
-          begun.countDown();
-          return pods.get(turns.getAndIncrement() % 2).findOnce(id, body);
-        };
-    assertEquals(Collections.nCopies(100, 1), World.together(100, call));
+    try (var neighbour = new Pod(World.sidecar("NEIGHBOUR").build())) {
+      List<Users> pods = List.of(users, neighbour.users);
+      var turns = new AtomicInteger();
+      var begun = new CountDownLatch(100);
+      Callable<Object> body =
+          () -> {
+            begun.await();
+            return loads.incrementAndGet();
+          };
+      Callable<Object> call =
+          () -> {
+            begun.countDown();
+            return pods.get(turns.getAndIncrement() % 2).findOnce(id, body);
+          };
+      assertEquals(Collections.nCopies(100, 1), World.together(100, call));
+    }
   }
 
   @Test
@@ -179,7 +102,6 @@ class SpringIT {
     users.save(id, "new");
     assertEquals("new", users.find(id, () -> "new"));
 
-    Cache cache = manager.getCache("users");
     assertNull(cache.get(id + 2));
     users.find(id + 2, () -> "old");
     cache.put(id + 2, "new");
@@ -187,35 +109,118 @@ class SpringIT {
   }
 
   @Test
-  void aPutIsStoredStraightAfterAnEvictionButNotAcrossOne() throws Exception {
-    users.delete(id);
-    users.save(id, "saved");
-    assertEquals("saved", users.find(id, () -> "loaded"));
+  void aPutIsStoredWhateverWasEvictedOrPutBeforeIt() throws Exception {
+    cache.evict(id);
+    cache.put(id, "put");
+    assertEquals("put", cache.get(id, String.class));
 
-    users.saveSlowly(id, () -> users.save(id, "newer") + " is overtaken");
-    assertEquals("loaded", users.find(id, () -> "loaded"));
+    users.saveSlowly(id, () -> elsewhere(() -> cache.evict(id)) + " saved");
+    assertEquals("then saved", cache.get(id, String.class));
   }
 
   @Test
-  void aPutThatCannotBeStoredEndsTheOldValue() throws Exception {
-    users.find(id, () -> "old");
-    users.save(id, new byte[2 << 20]);
-    assertEquals("second", users.find(id, () -> "second"));
-    assertThrows(PannierException.CodecFailure.class, () -> users.save(id, new Object()));
-    assertEquals("third", users.find(id, () -> "third"));
-  }
-
-  @Test
-  void aProgramsOwnGetAndPutCacheStraightAfterAnEviction() {
-    Cache cache = manager.getCache(id);
-    for (String value : List.of("first", "second")) {
-      cache.evict("a");
-      assertNull(cache.get("a"));
-      cache.put("a", value);
-      assertEquals(value, cache.putIfAbsent("a", "other").get());
+  void aPutAfterItsMissAndAnothersEvictionLeavesTheKeyAbsentOnce() throws Exception {
+    for (Runnable delete : List.<Runnable>of(() -> cache.evict(id), cache::clear)) {
+      cache.evict(id);
+      assertNull(cache.get(id));
+      elsewhere(delete);
+      elsewhere(() -> cache.put(id, "later"));
+      cache.put(id, "old");
+      elsewhere(() -> assertNull(cache.get(id)));
+      cache.put(id, "second");
+      assertEquals("second", cache.get(id, String.class));
     }
-    assertNull(cache.putIfAbsent("b", "other"));
-    assertEquals("other", cache.get("b", String.class));
+  }
+
+  @Test
+  void aMissCountsOnlyWithinItsRequest() throws Exception {
+    try {
+      RequestContextHolder.setRequestAttributes(request());
+      assertNull(cache.get(id));
+      assertNull(cache.get(id + 2));
+      elsewhere(cache::clear);
+      cache.put(id, "old");
+      RequestContextHolder.setRequestAttributes(request());
+      cache.put(id + 2, "next request's");
+    } finally {
+      RequestContextHolder.resetRequestAttributes();
+    }
+    assertNull(cache.get(id));
+    assertEquals("next request's", cache.get(id + 2, String.class));
+  }
+
+  @Test
+  void aMissCountsOnlyWithinAMinute() {
+    long minute = Duration.ofMinutes(1).toNanos();
+    Misses.remember(id, 7, 0);
+    assertEquals(7, Misses.take(id, minute - 1));
+    Misses.remember(id, 7, 0);
+    assertEquals(0, Misses.take(id, minute));
+  }
+
+  @Test
+  void putIfAbsentHasOneWinnerForTheWholeOfATtl() throws Exception {
+    long ttlMillis = 400;
+    Cache locks = pod.withCache(id, Duration.ofMillis(ttlMillis));
+    long start = System.nanoTime();
+    var answers = World.together(8, () -> locks.putIfAbsent("lock", "first"));
+    assertEquals(1, Collections.frequency(answers, null));
+    eventually(() -> locks.putIfAbsent("lock", "second") == null);
+    assertTrue(Duration.ofNanos(System.nanoTime() - start).toMillis() >= ttlMillis - 1);
+  }
+
+  @Test
+  void aValueThatIsTooLargeEndsTheOldOne() throws Exception {
+    // The second fits no message.
+    for (byte[] large : List.of(new byte[2 << 20], new byte[5 << 20])) {
+      cache.put(id, "old");
+      assertEquals("old", cache.putIfAbsent(id, large).get());
+      users.save(id, large);
+      assertNull(cache.putIfAbsent(id, large));
+      assertNull(cache.get(id));
+      for (Find way : everyWay) {
+        assertArrayEquals(large, (byte[]) way.find(id, () -> large));
+      }
+      assertNull(cache.get(id));
+    }
+    assertThrows(PannierException.CodecFailure.class, () -> users.save(id, new Object()));
+  }
+
+  @Test
+  void aResultIsCachedUnderTheArgumentsThatItsMethodWasGiven() throws Exception {
+    List<String> ids = new ArrayList<>(List.of(id));
+    users.find(ids, () -> ids.add("more"));
+    assertNull(cache.get(List.of(id, "more")));
+    assertEquals(true, cache.get(List.of(id), Boolean.class));
+  }
+
+  @Test
+  void aKeyMayBeEvictedByAnySpellingOfIt() throws Exception {
+    long number = id.hashCode();
+    users.find(number, () -> "old");
+    users.delete(String.valueOf(number));
+    assertNull(cache.get(number));
+    assertThrows(IllegalStateException.class, () -> cache.get(new Object()));
+  }
+
+  @Test
+  void aMistypedNamespaceIsNoOutage() {
+    Cache lost = new PannierCacheManager(pod.client, "mistyped").getCache("users");
+    assertThrows(InvalidRequest.class, () -> lost.get(id));
+    assertThrows(InvalidRequest.class, () -> lost.put(id, "value"));
+    assertThrows(InvalidRequest.class, () -> lost.evict(id));
+  }
+
+  @Test
+  void withTheAddressOffNothingIsCached() throws Exception {
+    try (var off = new Pod(PannierClient.builder().address("off").build())) {
+      off.users.save(id, "saved");
+      assertNull(off.manager.getCache("users").putIfAbsent(id, "added"));
+      for (Find way : off.everyWay) {
+        assertEquals(loads.get() + 1, way.find(id, loads::incrementAndGet));
+      }
+      off.users.deleteAll();
+    }
   }
 
   @Test
@@ -236,76 +241,24 @@ class SpringIT {
 
   @Test
   void aCacheMayHaveItsOwnCodecAndTtl() {
-    manager.withCache(id, Duration.ofMinutes(1), Codec.text()).getCache(id).put(7, "plain");
-    var raw = contexts.get(0).getBean(PannierClient.class).namespace("spring", Codec.text());
-    assertEquals(Optional.of("plain"), raw.get(id + "::7"));
+    ((PannierCacheManager) manager).withCache(id, null, Codec.text()).getCache(id).put(7, "plain");
+    assertEquals(
+        Optional.of("plain"), pod.client.namespace("spring", Codec.text()).get(id + "::7"));
 
-    Cache brief = manager.withCache(id, Duration.ofMillis(50)).getCache(id);
+    Cache brief = pod.withCache(id, Duration.ofMillis(50));
     brief.put("a", "value");
     eventually(() -> brief.get("a") == null);
   }
 
-  @Test
-  void differentKeysStayApartAndEqualOnesMeet() {
-    Cache cache = manager.getCache(id);
-    List<Object> keys =
-        List.of(
-            1,
-            "1",
-            1.0,
-            '1',
-            "",
-            "null",
-            "\ud800",
-            "?",
-            "\\ud800",
-            Thread.State.NEW,
-            "NEW",
-            SimpleKey.EMPTY,
-            new SimpleKey((Object) null),
-            new SimpleKey("a, b", "c"),
-            new SimpleKey("a", "b, c"),
-            new SimpleKey("a\",\"b"),
-            new SimpleKey("a", "b"),
-            List.of("a", "b"),
-            Set.of("a", "b"),
-            Map.of("a", "b"),
-            new int[] {1},
-            Optional.of(1),
-            new Point(1, null),
-            new Point(1, "null"),
-            LocalDate.EPOCH,
-            "\ud83d\udeb2".repeat(999),
-            "k".repeat(2000) + 1,
-            "k".repeat(2000) + 2);
-    for (int index = 0; index < keys.size(); index++) {
-      cache.put(keys.get(index), index);
-    }
-    for (int index = 0; index < keys.size(); index++) {
-      assertEquals(index, cache.get(keys.get(index), Integer.class));
-    }
-    assertEquals(0, cache.get(1L, Integer.class));
-    assertEquals(keys.indexOf(Set.of("a", "b")), cache.get(Set.of("b", "a"), Integer.class));
-    assertThrows(IllegalArgumentException.class, () -> cache.get(new Object()));
+  private static String elsewhere(Runnable call) throws Exception {
+    return World.together(1, Executors.callable(call, "then")).get(0);
   }
 
-  @Test
-  void withNoSidecarMethodsRunAndEvictionsAreSentLater() throws Exception {
-    users.find(id, () -> "old");
-    var absent = new World.Absent();
-    Users cutOff = start(absent.client());
-    assertEquals("uncached", cutOff.find(id, () -> "uncached"));
-    assertEquals("uncached", cutOff.findOnce(id, () -> "uncached"));
-    cutOff.delete(id);
-
-    // This load has no moment, so what it read must not be cached when the sidecar is back.
-    Callable<Object> spansTheReturn =
-        () -> {
-          absent.arrive();
-          return "unchecked";
-        };
-    assertEquals("unchecked", cutOff.find(id + 2, spansTheReturn));
-    eventually(() -> manager.getCache("users").get(id) == null);
-    assertNull(manager.getCache("users").get(id + 2));
+  /** Only its identity matters. */
+  private static RequestAttributes request() {
+    Class<?>[] types = {RequestAttributes.class};
+    return (RequestAttributes)
+        Proxy.newProxyInstance(
+            SpringIT.class.getClassLoader(), types, (self, method, args) -> null);
   }
 }

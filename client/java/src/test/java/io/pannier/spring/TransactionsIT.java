@@ -4,70 +4,27 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import io.pannier.PannierClient;
 import io.pannier.World;
-import io.pannier.spring.SpringIT.Find;
-import io.pannier.spring.SpringIT.Users;
+import io.pannier.spring.Pod.Find;
+import io.pannier.spring.Pod.Users;
 import java.util.List;
 import java.util.concurrent.Callable;
-import org.junit.jupiter.api.AfterEach;
+import org.junit.jupiter.api.AutoClose;
 import org.junit.jupiter.api.Test;
 import org.springframework.cache.CacheManager;
-import org.springframework.cache.annotation.EnableCaching;
 import org.springframework.cache.transaction.TransactionAwareCacheManagerProxy;
-import org.springframework.context.annotation.AnnotationConfigApplicationContext;
-import org.springframework.context.annotation.Bean;
-import org.springframework.context.annotation.Configuration;
 import org.springframework.transaction.TransactionDefinition;
-import org.springframework.transaction.support.AbstractPlatformTransactionManager;
-import org.springframework.transaction.support.DefaultTransactionStatus;
+import org.springframework.transaction.support.DefaultTransactionDefinition;
 
 class TransactionsIT {
-  @Configuration
-  @EnableCaching
-  static class Application {
-    @Bean
-    PannierClient pannier() {
-      return PannierClient.create();
-    }
-
-    @Bean
-    CacheManager cacheManager(PannierClient client) {
-      return new TransactionAwareCacheManagerProxy(new PannierCacheManager(client, "spring"));
-    }
-
-    @Bean
-    Users users() {
-      return new Users();
-    }
-  }
-
-  /** Spring's own handling of transactions, with no database behind it. */
-  @SuppressWarnings("serial")
-  static class Transactions extends AbstractPlatformTransactionManager {
-    @Override
-    protected Object doGetTransaction() {
-      return new Object();
-    }
-
-    @Override
-    protected void doBegin(Object transaction, TransactionDefinition definition) {}
-
-    @Override
-    protected void doCommit(DefaultTransactionStatus status) {}
-
-    @Override
-    protected void doRollback(DefaultTransactionStatus status) {}
-  }
-
-  private final AnnotationConfigApplicationContext context =
-      new AnnotationConfigApplicationContext(Application.class);
-  private final Users users = context.getBean(Users.class);
+  @AutoClose private final PannierClient client = PannierClient.create();
+  private final CacheManager manager = new PannierCacheManager(client, "spring");
+  @AutoClose private final Pod plain = new Pod(manager);
+  @AutoClose private final Pod aware = new Pod(new TransactionAwareCacheManagerProxy(manager));
+  private final Users users = aware.users;
   private final List<Find> bothWays = List.of(users::find, users::findOnce);
+  private final List<Find> everyWay =
+      List.of(users::find, users::findOnce, plain.users::find, plain.users::findOnce);
   private final Transactions transactions = new Transactions();
-
-  @AfterEach
-  void stop() {
-    context.close();
-  }
 
   private static Object elsewhere(Callable<Object> call) throws Exception {
     return World.together(1, call).get(0);
@@ -105,12 +62,54 @@ class TransactionsIT {
 
   @Test
   void aRollbackLeavesNothingThatItsTransactionLoaded() throws Exception {
-    for (Find way : bothWays) {
+    for (Find way : everyWay) {
       String id = World.unique();
       var transaction = transactions.getTransaction(null);
       way.find(id, () -> "never committed");
       transactions.rollback(transaction);
       assertEquals("committed", way.find(id, () -> "committed"));
     }
+  }
+
+  @Test
+  void aRollbackToASavepointEvictsOnlyWhatWasLoadedAfterIt() throws Exception {
+    var nested = new DefaultTransactionDefinition(TransactionDefinition.PROPAGATION_NESTED);
+    for (Find way : everyWay) {
+      String id = World.unique();
+      var transaction = transactions.getTransaction(null);
+      for (String round : List.of("first", "second")) {
+        var savepoint = transactions.getTransaction(nested);
+        way.find(id + round, () -> "rolled back");
+        transactions.rollback(savepoint);
+        way.find(id, () -> round);
+      }
+      transactions.commit(transaction);
+      assertEquals("committed", way.find(id + "first", () -> "committed"));
+      assertEquals("committed", way.find(id + "second", () -> "committed"));
+      assertEquals("first", way.find(id, () -> "loaded again"));
+    }
+  }
+
+  @Test
+  void aPutFollowsAnEvictionInItsTransaction() throws Exception {
+    for (Users each : List.of(users, plain.users)) {
+      String id = World.unique();
+      var transaction = transactions.getTransaction(null);
+      each.delete(id);
+      each.save(id, "saved");
+      transactions.commit(transaction);
+      assertEquals("saved", each.find(id, () -> "loaded"));
+    }
+  }
+
+  @Test
+  void aPutIsStoredAtOnceAndOutlivesARollback() throws Exception {
+    String id = World.unique();
+    var transaction = transactions.getTransaction(null);
+    plain.users.find(id, () -> "loaded");
+    plain.users.save(id, "saved");
+    assertEquals("saved", elsewhere(() -> users.find(id, () -> "loaded again")));
+    transactions.rollback(transaction);
+    assertEquals("saved", users.find(id, () -> "loaded again"));
   }
 }
