@@ -59,6 +59,11 @@ READERS_CHECK_SECONDS = 0.001
 
 # From pthread.h, in glibc and in musl.
 _PTHREAD_PROCESS_SHARED = _PTHREAD_MUTEX_ROBUST = 1
+# From Linux's memfd.h and fcntl.h. A Python that was built for an old glibc, as conda's are, lacks
+# these and `os.memfd_create`.
+_MFD_CLOEXEC_AND_SEALING = 1 | 2
+_F_ADD_SEALS, _SEALS_AGAINST_ANY_RESIZING = 1033, 1 | 2 | 4
+_libc = ctypes.CDLL(None, use_errno=True)
 
 FolderGuard = Callable[[], AbstractContextManager[object]]
 """Makes a folder fit to create files in, for the length of a `with` block."""
@@ -141,12 +146,12 @@ class StampFile:
 def _sealed_memory(file_id: int) -> Iterator[tuple[memoryview, int]]:
     """Yields the words of a new memfd, and a descriptor that can only read them."""
     with ExitStack() as stack:
-        writable = os.memfd_create("pannier-stamps", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        if (writable := _libc.memfd_create(b"pannier-stamps", _MFD_CLOEXEC_AND_SEALING)) < 0:
+            raise OSError(error := ctypes.get_errno(), f"no memfd: {os.strerror(error)}")
         stack.callback(os.close, writable)
         os.ftruncate(writable, FILE_BYTES)
         os.fchmod(writable, MEMORY_MODE)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(writable, fcntl.F_ADD_SEALS, seals)
+        fcntl.fcntl(writable, _F_ADD_SEALS, _SEALS_AGAINST_ANY_RESIZING)
         readable = os.open(f"/proc/self/fd/{writable}", os.O_RDONLY)
         stack.callback(os.close, readable)
 
@@ -168,21 +173,20 @@ def _robust_lock(memory: mmap.mmap, offset: int) -> Iterator[None]:
     That ends a killed sidecar's copies, whose memory no successor can reach.
     See pthread_mutexattr_setrobust(3).
     """
-    libc = ctypes.CDLL(None)
     mutex = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory, offset)))
     attributes = ctypes.byref(ctypes.c_uint64())
     if error := (
-        libc.pthread_mutexattr_init(attributes)
-        or libc.pthread_mutexattr_setpshared(attributes, _PTHREAD_PROCESS_SHARED)
-        or libc.pthread_mutexattr_setrobust(attributes, _PTHREAD_MUTEX_ROBUST)
-        or libc.pthread_mutex_init(mutex, attributes)
-        or libc.pthread_mutex_lock(mutex)
+        _libc.pthread_mutexattr_init(attributes)
+        or _libc.pthread_mutexattr_setpshared(attributes, _PTHREAD_PROCESS_SHARED)
+        or _libc.pthread_mutexattr_setrobust(attributes, _PTHREAD_MUTEX_ROBUST)
+        or _libc.pthread_mutex_init(mutex, attributes)
+        or _libc.pthread_mutex_lock(mutex)
     ):
         raise OSError(error, f"cannot hold a robust mutex: {os.strerror(error)}")
     try:
         yield
     finally:
-        libc.pthread_mutex_unlock(mutex)
+        _libc.pthread_mutex_unlock(mutex)
 
 
 class _Mirror:
