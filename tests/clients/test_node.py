@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import shutil
+import signal
 import subprocess
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.waiting import eventually
+from tests.cli.shell import call
 from tests.topologies.test_access import make_certificate
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +29,14 @@ const pause = async () => {
   await once(process.stdin, "data");
 };
 """
+KEYV = """
+import { createCache } from "cache-manager";
+import { Keyv } from "%s";
+import Store from "pannier-client/keyv";
+const keyvOf = (options) =>
+  new Keyv(new Store({ namespace: "things", connectWaitMs: 0, ...options }), { namespace: "app" });
+const keyv = keyvOf();
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -40,20 +49,30 @@ def socket(tmp_path):
     return f"unix://{tmp_path}/s"
 
 
+@pytest.fixture(params=["keyv", "keyv6"])
+def keyv(request):
+    """The start of a script, which makes a Keyv of each major version."""
+    return KEYV % request.param
+
+
 class Program:
     def __init__(self, process):
         self._process = process
 
     async def paused(self):
-        assert await self._process.stdout.readline() == b"paused\n", await self.output()
+        """Gives what it has printed before."""
+        try:
+            return (await self._process.stdout.readuntil(b"paused\n")).decode()
+        except asyncio.IncompleteReadError as ended:
+            pytest.fail(ended.partial.decode())
 
     def resume(self):
         self._process.stdin.write(b"\n")
 
-    async def output(self):
+    async def output(self, status=0, timeout=60):
         """Waits for the process to end by itself."""
-        output, _ = await asyncio.wait_for(self._process.communicate(b""), 60)
-        assert self._process.returncode == 0, output.decode()
+        output, _ = await asyncio.wait_for(self._process.communicate(b""), timeout)
+        assert self._process.returncode == status, output.decode()
         return output.decode()
 
 
@@ -87,7 +106,10 @@ async def test_the_packages_own_tests_and_keyvs_suite_pass(world, redis, socket)
     there = await world.sidecar(redis, namespaces=namespaces)
     vitest = TESTS / "node_modules/.bin/vitest", "run", "--no-file-parallelism"
     addresses = f"{here.address} {there.address}"
-    await run(*vitest, "--testTimeout=20000", PANNIER_TEST_ADDRESSES=addresses)
+    stock = await world.redis()
+    servers = {"PANNIER_TEST_ADDRESSES": addresses, "PANNIER_TEST_STOCK_REDIS": stock.url}
+    async with running(*vitest, "--testTimeout=60000", **servers) as program:
+        await program.output(timeout=300)
 
 
 async def test_it_packs_in_a_fresh_clone_and_runs_its_docs_and_example(world, tmp_path):
@@ -228,22 +250,116 @@ async def test_what_a_killed_sidecar_could_not_record_reaches_the_next(world, re
         await neighbour.serves("a", None)
 
 
-async def test_with_no_sidecar_cache_manager_loads_and_caches_nothing_old(world, socket):
-    code = """
-        import { createCache } from "cache-manager";
-        import Keyv from "keyv";
-        import Store from "pannier-client/keyv";
-        const store = new Store({ namespace: "things", connectWaitMs: 0 });
-        const cache = createCache({ stores: [new Keyv(store)] });
-        assert.deepEqual(await cache.mget(["a"]), [undefined]);
-        assert.equal(await cache.wrap("a", () => "loaded"), "loaded");
-        assert.equal(await cache.wrap("b", () => pause().then(() => "old")), "old");
-        assert.equal(await cache.get("b"), undefined);
+@pytest.mark.parametrize("away", ["sidecar", "redis"])
+async def test_in_an_outage_keyv_misses_and_its_writes_end_the_old_values(
+    world, redis, socket, keyv, away
+):
+    neighbour, proxy = await world.sidecar(redis), await world.proxy(redis)
+    if away == "redis":
+        await world.sidecar({"url": proxy.url, "timeout": 0.5}, listen=[socket])
+        proxy.cut()
+    code = f"""
+        const elsewhere = keyvOf({{ address: {neighbour.address!r} }});
+        const keys = ["set", "deleted", "rewritten", "untouched"];
+        for (const key of keys) await elsewhere.set(key, "old");
+
+        assert.equal(await keyv.get("untouched"), undefined);
+        assert.deepEqual(await keyv.getMany(["set", "deleted"]), [undefined, undefined]);
+        assert.equal(await createCache({{ stores: [keyv] }}).wrap("page", () => "new"), "new");
+        assert.equal(await keyv.set("set", "new"), false);
+        assert.equal(await keyv.set("rewritten", "new"), false);
+        assert.equal(await keyv.delete("deleted"), false);
+        await pause();
+
+        while (!(await keyv.set("rewritten", "newer")));
+        // An invalidation that is still kept is repeated within this time.
+        await new Promise((resolve) => setTimeout(resolve, 2500));
+        assert.deepEqual(await elsewhere.getMany(keys), [undefined, undefined, "newer", "old"]);
     """
-    async with script(code, socket) as program:
-        await program.paused()
-        sidecar = await world.sidecar(listen=[socket])
-        await eventually(lambda: sidecar.metric("cache_invalidation_total"))
-        await sidecar.invalidate("keyv:b")
+    async with script(keyv + code, socket) as program:
+        warnings = await program.paused()
+        if away == "redis":
+            proxy.restore()
+        else:
+            await world.sidecar(redis, listen=[socket])
         program.resume()
         await program.output()
+    assert warnings.count("Keyv: a read failed") == warnings.count("Keyv: a write failed") == 1
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "await keyv.delete('a');",
+        "await keyv.set('a', 1); process.exit(0);",
+        "await keyv.clear(); process.exit();",
+    ],
+)
+async def test_a_job_that_ends_with_a_keyv_write_unsent_fails(socket, keyv, code):
+    async with script(keyv + code, socket) as program:
+        output = await program.output(status=1)
+    assert f"exiting with invalidations that {socket} never got: 1" in output
+
+
+async def test_a_server_that_stops_on_a_signal_tells_of_an_unsent_write(socket):
+    """NestJS disconnects its stores and then raises the signal again."""
+    code = "await keyv.delete('a'); await keyv.disconnect(); process.kill(process.pid);"
+    async with script(KEYV % "keyv" + code, socket) as program:
+        assert "never got: 1" in await program.output(status=-signal.SIGTERM)
+
+
+async def test_past_the_bound_a_keyv_write_raises_and_other_values_stay(world, redis, socket):
+    neighbour = await world.sidecar(redis)
+    await neighbour.call("Set", key="session", record={"value": b"mine"}, authoritative=True)
+    code = """
+        const store = new Store({ namespace: "things", connectWaitMs: 0 });
+        const writeMany = async () => {
+          for (let i = 0; i < 5000; i++) await store.set(String(i).padEnd(1000), "value");
+        };
+        await assert.rejects(writeMany(), /not kept/);
+        await pause();
+    """
+    async with script(KEYV % "keyv" + code, socket) as program:
+        await program.paused()
+        await world.sidecar(redis, listen=[socket])
+        program.resume()
+        await program.output()
+    await neighbour.call("Invalidate", keys=["other"], wait_for_fleet=True)
+    assert await neighbour.value("session") == b"mine"
+
+
+async def test_an_operator_finds_keyvs_keys_and_why_they_are_absent(world, redis, keyv):
+    sidecar, long = await world.sidecar(redis), "é" * 800
+    code = f"""
+        await keyv.set({long!r}, "value");
+        await keyv.set("large", "x".repeat(2 << 20));
+        await keyv.get("raced");
+        await keyvOf().delete("raced");
+        await keyv.set("raced", "old");
+    """
+    async with script(keyv + code, sidecar.address) as program:
+        await program.output()
+    for reason in ("max_value_bytes", "deleted_since_miss"):
+        assert await sidecar.metric("cache_not_cached_total", reason=reason) == 1
+    # Keyv 6 puts two colons after its namespace.
+    options = "--keyv", "app:" if "keyv6" in keyv else "app"
+    assert b"max_value_bytes" in (await call(sidecar, "inspect", *options, "large")).stdout
+    assert b"had missed it" in (await call(sidecar, "inspect", *options, "raced")).stdout
+    assert (await call(sidecar, "inspect", *options, long)).returncode == 0
+    assert (await call(sidecar, "invalidate", *options, long)).returncode == 0
+    assert (await call(sidecar, "inspect", *options, long)).returncode != 0
+
+
+async def test_a_program_that_makes_no_keyv_store_has_no_hooks(socket):
+    """Node gives a promise's callback an async ID only while some hook is on."""
+    code = """
+        import { executionAsyncId } from "node:async_hooks";
+        import Store from "pannier-client/keyv";
+        const isHooked = () => Promise.resolve().then(() => executionAsyncId() > 1);
+        connect();
+        assert.equal(await isHooked(), false);
+        new Store();
+        assert.equal(await isHooked(), true);
+    """
+    async with script(code, socket) as program:
+        assert await program.output() == ""

@@ -70,6 +70,11 @@ export class Backlog {
     return [...lists.values()];
   }
 
+  /** The kept entry that names the same thing. */
+  find(entry: Entry): Entry | undefined {
+    return this.size ? this.#entries.get(idOf(entry)) : undefined;
+  }
+
   settle(entries: Entry[]): void {
     for (const entry of entries) if (this.#has(entry)) this.#remove(entry);
     if (this.size === 0) this.#warnedOf.clear();

@@ -45,15 +45,6 @@ export async function invalidate(
   return sendOrKeep(context, entries, options);
 }
 
-/** Invalidates a key that may be old, and spares an original. It is for a doubt of our own. */
-export async function invalidateCopy(
-  context: Context,
-  namespace: string,
-  key: string,
-): Promise<void> {
-  await sendOrKeep(context, [{ namespace, kind: "key", name: key, copiesOnly: true }], {});
-}
-
 async function sendOrKeep(
   context: Context,
   entries: Entry[],
@@ -122,7 +113,7 @@ export async function change<Request extends { namespace?: string; key?: string 
 }
 
 /** Returns the error for the caller, which says so if some entry was not kept. */
-function keep({ resender, localLoads }: Context, entries: Entry[], error: unknown): unknown {
+export function keep({ resender, localLoads }: Context, entries: Entry[], error: unknown): unknown {
   const foundRoom = resender.keep(entries);
   localLoads.forget();
   return foundRoom ? error : withNote(error, notKept((entries[0] as Entry).namespace));

@@ -42,6 +42,11 @@ export class Client {
     });
   }
 
+  /** @internal */
+  get context(): Context {
+    return this.#context;
+  }
+
   get nearCacheUsedBytes(): number {
     return this.#context.near.usedBytes;
   }

@@ -49,6 +49,7 @@ export class Connection {
       connection.limits = {
         maxMessageBytes: Number(description.maxMessageBytes),
         maxKeysPerCall: Number(description.maxKeysPerCall),
+        maxValueBytes: description.maxValueBytes ?? new Map(),
       };
       return connection;
     } catch (error) {

@@ -1,41 +1,26 @@
 /**
- * A store for Keyv, and so for cache-manager.
+ * A store for Keyv 5 and 6 that stands in for @keyv/redis. originals.ts has the rule that it keeps.
  *
- * A `set` that follows its caller's read is made as of that read, so a slow query cannot bring a
- * deleted value back. Any other `set` is the truth itself, and always applies.
- *
- * Keyv does not say whether the caller of a `set` has only read the source or has changed it. So
- * when the sidecar refuses one, the store does what is safe for both, by what the key holds now:
- *
- *   The key holds          After a miss                 After a hit
- *   nothing                leave it                     invalidate
- *   another miss's fill    invalidate, if it differs    invalidate: the key was deleted meanwhile
- *   any other write        leave it                     overwrite: the last writer wins
- *
- * Those invalidations come of doubt, so they end only copies.
+ * This file spells keys, tags and TTLs. It has Keyv 5's interface, which Keyv 6 takes too.
  */
 
+import { createHash } from "node:crypto";
 import { EventEmitter } from "node:events";
 import { Client, type ClientOptions } from "./client.js";
-import { text } from "./codecs.js";
-import { LimitExceededError, PannierError } from "./errors.js";
-import type { Namespace, SetOptions } from "./namespace.js";
-import { type PastRead, PastReads } from "./past-reads.js";
+import { CodecError, warn } from "./errors.js";
+import { checkName } from "./limits.js";
+import { Originals } from "./originals.js";
 import { now } from "./waiting.js";
 
-// The moment of a read that failed. Whatever was loaded after it may have missed a change.
-const BEFORE_EVERYTHING = 1n;
-// A `set` that comes this long after a read is more likely a write than that read's load.
-const LONGEST_LOAD_MS = 60_000;
-// The version of a value that was set after a miss. Any other has none.
-const FILL = 1n;
-const MAX_CONTESTED_KEYS = 10_000;
-// Two loads of one value differ in this part of Keyv's envelope.
-const EXPIRY = /,"expires":[\d.]+}$/;
-// Invalidating it changes nothing, and gives a consistency token.
-const UNUSED_KEY = "\0pannier:keyv";
-
-type Write = (options: SetOptions) => Promise<boolean>;
+// The default of limits.max_key_bytes. A longer key keeps its start, and ends in a hash.
+const MAX_KEY_BYTES = 1024;
+const KEPT_CODE_POINTS = 200;
+// How many nested namespaces, such as "shop" and "shop::carts", can clear one key.
+const MAX_TAGS = 8;
+// Ends each value, but none that 0.2.0 stored. It is white space, so JSON stays JSON.
+const MARK = /\t *\r$/;
+// An outage fails every call, so each kind of warning is given once in this time.
+const WARN_EVERY_MS = 60_000;
 
 export interface KeyvPannierOptions extends ClientOptions {
   /** A client to share. With none, the store makes its own from the other options. */
@@ -45,136 +30,206 @@ export interface KeyvPannierOptions extends ClientOptions {
   namespace?: string;
 }
 
+/** Where a value is kept. */
+interface Place {
+  /** The key that @keyv/redis would use. */
+  readonly redisKey: string;
+  readonly key: string;
+  /** Has a space for each letter of `redisKey` that `key` leaves off, so it tells two such apart. */
+  readonly mark: string;
+  /** Where 0.2.0 kept the value, if that is elsewhere. */
+  readonly formerKey: string | undefined;
+}
+
 export class KeyvPannier extends EventEmitter {
-  /** Keyv's own namespace, which Keyv sets. Its keys share a tag, and `clear` invalidates that. */
+  /** Keyv's own namespace, which Keyv sets. */
   namespace: string | undefined;
   // biome-ignore lint/suspicious/noExplicitAny: Keyv's interface has it so.
   readonly opts: any = {};
-  readonly #ownClient: Client | undefined;
-  readonly #values: Namespace<string>;
-  readonly #reads = new PastReads();
-  /** When each key's fill was refused. */
-  readonly #contested = new Map<string, number>();
+  readonly #ownsClient: boolean;
+  readonly #originals: Originals;
+  readonly #warnedAt = new Map<string, number>();
+  #isUnderKeyv6 = false;
 
   constructor(addressOrOptions: string | KeyvPannierOptions = {}) {
     super();
     const options: KeyvPannierOptions =
       typeof addressOrOptions === "string" ? { address: addressOrOptions } : addressOrOptions;
     const client = options.client ?? new Client(options.address, options);
-    this.#ownClient = options.client ? undefined : client;
-    this.#values = client.namespace(options.namespace ?? "default", text);
+    this.#ownsClient = !options.client;
+    const namespace = checkName(options.namespace ?? "default");
+    this.#originals = new Originals(client.context, namespace, this.#report);
+  }
+
+  /** Only Keyv 6 asks for this, as it takes the store. With none, it passes TTLs as Keyv 5 does. */
+  get capabilities(): undefined {
+    this.#isUnderKeyv6 = true;
+    return undefined;
   }
 
   async get<Value = string>(name: string): Promise<Value | undefined> {
-    const key = this.#keyOf(name);
-    const read = newRead();
-    this.#reads.note(new Map([[key, read]]));
-    return this.#read(key, read);
+    return (await this.getMany<Value>([name]))[0];
   }
 
-  /** A key that fails is a miss, as it is for Keyv's `get`. */
   async getMany<Value = string>(names: string[]): Promise<(Value | undefined)[]> {
-    const keys = names.map((name) => this.#keyOf(name));
-    const reads = new Map(keys.map((key) => [key, newRead()]));
-    this.#reads.note(reads);
-    const read = (key: string) => this.#read<Value>(key, reads.get(key) as PastRead);
-    return Promise.all(keys.map((key) => read(key).catch(() => undefined)));
+    const places = names.map((name) => this.#placeOf(name));
+    const keys = places.map(({ key }) => key);
+    const found = await this.#originals.get(keys, (index) => tagsOf(places[index] as Place));
+    const values = places.map(({ mark }, index) => textOf(found[index], mark));
+    if (!places.some(({ formerKey }, index) => formerKey && !found[index])) {
+      return values as (Value | undefined)[];
+    }
+    const former = places.map((place, index) => values[index] ?? this.#getFormer(place));
+    return (await Promise.all(former)) as (Value | undefined)[];
   }
 
-  /** Gives false if the value was not stored. With no `ttl`, there is no expiry. */
-  async set(name: string, value: string, ttl?: number): Promise<boolean> {
-    const key = this.#keyOf(name);
-    const ttlMs = typeof ttl === "number" && ttl !== 0 ? Math.max(ttl, 1) : Infinity;
-    const write: Write = async (options) => {
-      const terms = { tags: this.#tag, ttlMs, exactTtl: true, ...options };
-      return (await this.#values.set(key, value, terms)).applied;
-    };
-    const read = this.#reads.take(key);
-    const isRecent = read && now() - read.at <= LONGEST_LOAD_MS;
+  async has(name: string): Promise<boolean> {
+    return (await this.get(name)) !== undefined;
+  }
+
+  async hasMany(names: string[]): Promise<boolean[]> {
+    return (await this.getMany(names)).map((value) => value !== undefined);
+  }
+
+  /** Gives false if the value is too large, or may not have reached Redis. */
+  async set(name: string, value: string | Buffer, ttl?: number): Promise<boolean> {
     try {
-      if (!read || (read.isHit && !isRecent)) return await write({ authoritative: true });
-      const { asOf, isHit, sets } = read;
-      if (!isRecent || asOf === BEFORE_EVERYTHING) return await write({ asOf, fromWriter: true });
-      if (await write({ asOf, version: isHit ? 0n : FILL })) return true;
-      // The code around a `wrap` has set the key since, and its value is the newer one.
-      if (sets > 1) return false;
-      if (isHit) return await this.#overwrite(key, write);
-      await this.#doubtFill(key, value);
-      return false;
+      const place = this.#placeOf(name);
+      const terms = { tags: tagsOf(place), ttlMs: millisecondsOf(ttl) };
+      const isStored = await this.#originals.set(place.key, bytesOf(value, place.mark), terms);
+      await this.#deleteFormer(place);
+      return isStored;
     } catch (error) {
-      // The source may have changed all the same, so an old copy must go.
-      if (error instanceof LimitExceededError) await this.#values.invalidateCopy(key);
-      throw error;
+      throw this.#warn("a set failed", error as Error);
     }
+  }
+
+  // biome-ignore lint/suspicious/noExplicitAny: Keyv 5 passes on a list, but declares none.
+  async setMany(entries: { key: string; value: string | Buffer; ttl?: number }[]): Promise<any> {
+    return Promise.all(entries.map(({ key, value, ttl }) => this.set(key, value, ttl)));
   }
 
   async delete(name: string): Promise<boolean> {
-    const key = this.#keyOf(name);
-    this.#reads.note(new Map([[key, undefined]]));
-    return this.#values.delete(key);
+    try {
+      const place = this.#placeOf(name);
+      const existed = await this.#originals.delete(place.key);
+      return (await this.#deleteFormer(place)) || existed;
+    } catch (error) {
+      throw this.#warn("a delete failed", error as Error);
+    }
+  }
+
+  /** Keyv 6 is told of each key whether it had a value, and Keyv 5 whether any had. */
+  // biome-ignore lint/suspicious/noExplicitAny: it must fit both interfaces.
+  async deleteMany(names: string[]): Promise<any> {
+    const existed = await Promise.all(names.map((name) => this.delete(name)));
+    return this.#isUnderKeyv6 ? existed : existed.includes(true);
   }
 
   async clear(): Promise<void> {
-    this.#reads.note(undefined);
-    await this.#values.invalidate({ tags: this.#tag });
+    try {
+      await this.#originals.clear(tagOf(this.namespace ?? ""));
+    } catch (error) {
+      throw this.#warn("a clear failed", error as Error);
+    }
   }
 
   async disconnect(): Promise<void> {
-    await this.#ownClient?.close();
+    await this.#originals.finish(this.#ownsClient);
   }
 
-  get #tag(): string {
-    return `keyv:${this.namespace ?? ""}`;
+  #placeOf(name: string): Place {
+    const { namespace } = this;
+    const given = String(name);
+    const redisKey = (namespace ? `${namespace}::${given}` : given).toWellFormed();
+    const key = withoutRepeat(redisKey);
+    const former =
+      !namespace || given.startsWith(`${namespace}:`) ? given : `${namespace}:${given}`;
+    const hasMoved = !this.#isUnderKeyv6 && former !== key && former.isWellFormed();
+    return {
+      redisKey,
+      key: shorten(key),
+      mark: `\t${" ".repeat(redisKey.length - key.length)}\r`,
+      formerKey: hasMoved && former === shorten(former) ? former : undefined,
+    };
   }
 
-  /** With `useKeyPrefix: false`, Keyv leaves it to the store to keep its namespaces apart. */
-  #keyOf(name: string): string {
-    const prefix = this.namespace ? `${this.namespace}:` : "";
-    return prefix && !String(name).startsWith(prefix) ? prefix + name : name;
+  async #getFormer({ formerKey }: Place): Promise<string | undefined> {
+    if (!formerKey) return undefined;
+    return textOf(await this.#originals.peek(formerKey));
   }
 
-  async #read<Value>(key: string, read: PastRead): Promise<Value | undefined> {
+  async #deleteFormer(place: Place): Promise<boolean> {
+    if (!place.formerKey || (await this.#getFormer(place)) === undefined) return false;
+    return this.#originals.delete(place.formerKey);
+  }
+
+  /** Tells of a failure that fails no call. */
+  readonly #report = (what: string, error: Error): void => {
+    this.#warn(what, error);
     try {
-      const { value, asOf } = await this.#values.read(key);
-      read.isHit = value !== undefined;
-      read.asOf = read.isHit ? this.#values.moment() : asOf;
-      return value as Value | undefined;
-    } catch (error) {
-      read.asOf = BEFORE_EVERYTHING;
-      throw error;
+      this.emit("error", error);
+    } catch {
+      // Keyv 6 throws an error that nobody listens for.
     }
-  }
+  };
 
-  /** Follows a refused `set` after a hit. */
-  async #overwrite(key: string, write: Write): Promise<boolean> {
-    try {
-      // This pod may be yet to hear of the change. Any later change's token makes a read wait.
-      const { consistencyToken } = await this.#values.invalidate(UNUSED_KEY);
-      const { value, version } = await this.#values.read(key, { consistencyToken });
-      if (value !== undefined && version !== FILL) return await write({ authoritative: true });
-    } catch (error) {
-      if (!(error instanceof PannierError)) throw error;
+  /** Keyv 5 and NestJS drop an error that nobody listens for, so each is a warning too. */
+  #warn(what: string, error: Error): Error {
+    const kind = `${what} ${error.name}`;
+    if (now() - (this.#warnedAt.get(kind) ?? -Infinity) >= WARN_EVERY_MS) {
+      this.#warnedAt.set(kind, now());
+      warn(`Keyv: ${what}: ${error.message}`);
     }
-    await this.#values.invalidateCopy(key);
-    return false;
-  }
-
-  /** Follows a refused `set` after a miss. Nobody knows which of two fills is the newer. */
-  async #doubtFill(key: string, refused: string): Promise<void> {
-    const refusedAt = this.#contested.get(key) ?? -Infinity;
-    // Loads whose values always differ would otherwise invalidate each other for ever.
-    if (now() - refusedAt <= LONGEST_LOAD_MS) return;
-    if (this.#contested.size >= MAX_CONTESTED_KEYS) this.#contested.clear();
-    this.#contested.set(key, now());
-    const { value = "", version } = await this.#values.read(key);
-    if (version === FILL && value.replace(EXPIRY, "}") !== refused.replace(EXPIRY, "}")) {
-      await this.#values.invalidateCopy(key);
-    }
+    return error;
   }
 }
 
-function newRead(): PastRead {
-  return { at: now(), asOf: 0n, isHit: false, sets: 0, spentFrom: Infinity };
+/** Keyv 5 puts its namespace before a name, and @keyv/redis does so again. Once is enough. */
+function withoutRepeat(redisKey: string): string {
+  const end = redisKey.indexOf("::");
+  const rest = redisKey.slice(end + 2);
+  const isRepeat = end > 0 && rest.startsWith(redisKey.slice(0, end + 1)) && rest[end + 1] !== ":";
+  return isRepeat ? rest : redisKey;
+}
+
+/** Fits a key to the sidecar, which takes no empty key either. */
+function shorten(key: string): string {
+  if (key && Buffer.byteLength(key) <= MAX_KEY_BYTES) return key;
+  const start = [...key.slice(0, 2 * KEPT_CODE_POINTS)].slice(0, KEPT_CODE_POINTS).join("");
+  return `${start}#${createHash("sha256").update(key).digest("hex")}`;
+}
+
+/** As in @keyv/redis, a namespace clears each key under `NAMESPACE::`, and none clears the rest. */
+function tagsOf({ redisKey }: Place): string[] {
+  const ends = [...redisKey.matchAll(/(?=::)/g)].slice(0, MAX_TAGS);
+  if (ends.length === 0) return [tagOf("")];
+  return ends.filter(({ index }) => index > 0).map(({ index }) => tagOf(redisKey.slice(0, index)));
+}
+
+function tagOf(namespace: string): string {
+  return shorten(`keyv:${namespace}`.toWellFormed());
+}
+
+/** Keyv 5 passes on whatever it was given, and Redis takes digits too. */
+function millisecondsOf(ttl: unknown): number {
+  if (!ttl) return Infinity;
+  const milliseconds = Number(String(ttl));
+  if (milliseconds > 0) return milliseconds < 2 ** 63 ? milliseconds : Infinity;
+  throw new RangeError(`a TTL is a number of milliseconds, not ${JSON.stringify(String(ttl))}`);
+}
+
+function bytesOf(value: unknown, mark: string): Uint8Array {
+  if (typeof value === "string" || Buffer.isBuffer(value)) return Buffer.from(`${value}${mark}`);
+  throw new CodecError("Keyv must serialize its values to strings");
+}
+
+/** A stored value, if it has the given mark or none. */
+function textOf(value: Uint8Array | undefined, mark?: string): string | undefined {
+  if (!value) return undefined;
+  const text = Buffer.from(value.buffer, value.byteOffset, value.length).toString();
+  if (mark && text.endsWith(mark)) return text.slice(0, -mark.length);
+  return MARK.test(text) ? undefined : text;
 }
 
 export default KeyvPannier;

@@ -10,6 +10,8 @@ const ENVELOPE_BYTES = 512;
 export interface Limits {
   readonly maxMessageBytes: number;
   readonly maxKeysPerCall: number;
+  /** By namespace. */
+  readonly maxValueBytes: ReadonlyMap<string, bigint>;
 }
 
 /** One string is one name, never its letters. */

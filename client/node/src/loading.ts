@@ -22,7 +22,7 @@ import { type Patience, patienceOf, within } from "./waiting.js";
 // One renewal may be lost before the lease runs out.
 const RENEWALS_PER_LEASE = 3;
 const GAVE_UP = { failure: { code: Status.unknown, message: "the loader gave its lease back" } };
-const TOO_LARGE = {
+export const TOO_LARGE = {
   failure: { code: Status.resourceExhausted, message: "the value is too large" },
 };
 

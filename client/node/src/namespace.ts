@@ -1,12 +1,6 @@
 /** The calls that an application makes, with values going through a codec. */
 
-import {
-  change,
-  type InvalidateOptions,
-  invalidate,
-  invalidateCopy,
-  type Receipt,
-} from "./changes.js";
+import { change, type InvalidateOptions, invalidate, type Receipt } from "./changes.js";
 import { bytes, type Codec, onlyReads, text } from "./codecs.js";
 import { methods } from "./connection.js";
 import type { CallOptions, Context } from "./context.js";
@@ -190,11 +184,6 @@ export class Namespace<T = Buffer> {
       ...options,
       ...(isOptions ? what : { keys: what }),
     });
-  }
-
-  /** @internal */
-  invalidateCopy(key: string): Promise<void> {
-    return invalidateCopy(this.#context, this.name, key);
   }
 
   /** Invalidates a key of a namespace with no origin, and says whether it had a value. */

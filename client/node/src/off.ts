@@ -25,6 +25,6 @@ export class OffLink extends Link {
   }
 
   override async limits(): Promise<Limits> {
-    return { maxMessageBytes: Infinity, maxKeysPerCall: Infinity };
+    return { maxMessageBytes: Infinity, maxKeysPerCall: Infinity, maxValueBytes: new Map() };
   }
 }

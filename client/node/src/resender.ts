@@ -26,6 +26,8 @@ export class Resender {
   readonly backlog = new Backlog();
   /** Grows whenever something is kept. No stamp tells of that, so it ends near copies itself. */
   epoch = 0;
+  /** Something is kept whose caller got no error, so only the exit status can tell of its loss. */
+  failsExit = false;
   readonly #address: string;
   readonly #link: Link;
   #sending: Promise<void> | undefined;
@@ -66,6 +68,13 @@ export class Resender {
     }
   }
 
+  /** Prints at once, since a process warning would come too late. */
+  warnOfUnsent(ending: string): void {
+    const count = this.backlog.unsent;
+    if (!count) return;
+    console.warn(`${ending} with invalidations that ${this.#address} never got: ${count}`);
+  }
+
   async #poll(): Promise<void> {
     this.#isPolling = true;
     process.on("beforeExit", this.#beforeExit).on("exit", this.#atExit);
@@ -76,7 +85,7 @@ export class Resender {
       if (withHeld) repeatAt = now() + REPEAT_MS;
     }
     process.off("beforeExit", this.#beforeExit).off("exit", this.#atExit);
-    this.#isPolling = false;
+    this.#isPolling = this.failsExit = false;
     this.#link.close();
   }
 
@@ -113,10 +122,9 @@ export class Resender {
     this.#epochAtLastExit = this.epoch;
   };
 
-  // A process warning would come too late to be printed.
-  readonly #atExit = (): void => {
-    const count = this.backlog.unsent;
-    if (count) console.warn(`exiting with invalidations that ${this.#address} never got: ${count}`);
+  readonly #atExit = (code: number): void => {
+    this.warnOfUnsent("exiting");
+    if (this.hasUnsent && this.failsExit) process.exitCode = code || 1;
   };
 }
 
