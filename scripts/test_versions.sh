@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests on the newest servers and the newest Python, which it installs from conda-forge in build/versions.
-# Usage: test_versions.sh [redis|valkey|python [PYTEST_ARGUMENT...]]. With no argument it runs all three.
+# Usage: test_versions.sh [redis|valkey|python|django [PYTEST_ARGUMENT...]]. With no argument it runs them all.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -44,13 +44,27 @@ PYTHON
   PATH=$bin:$PATH python -m pytest -k 'not uwsgi' "$@"
 }
 
+# test_django VERSION PYTHON [PYTEST_ARGUMENT...]
+test_django() {
+  local bin=$PROGRAMS/django$1/bin
+  install "django$1" python "python=$2" pip
+  "$bin/python" -m pip install --quiet --constraint <(grep -iv '^django' constraints.txt) --editable '.[postgres]' \
+    "django==$1.*" gunicorn 'psycopg[binary]' redis sqlalchemy prometheus-client pytest pytest-asyncio pytest-timeout pytest-xdist
+  "$bin/python" -m django --version
+  PATH=$bin:$PATH python -m pytest tests/django_cache tests/transactions/test_django*.py "${@:3}"
+}
+
 case ${1:-all} in
   redis) test_server redis 'redis-server=8' "${@:2}" ;;
   valkey) test_server valkey valkey-server "${@:2}" ;;
   python) test_python "${@:2}" ;;
-  all) for part in redis valkey python; do scripts/test_versions.sh $part; done ;;
+  django)
+    test_django 4.2 3.11 "${@:2}"
+    test_django 6 3.13 "${@:2}"
+    ;;
+  all) for part in redis valkey python django; do scripts/test_versions.sh $part; done ;;
   *)
-    echo "usage: $0 [redis|valkey|python [PYTEST_ARGUMENT...]]" >&2
+    echo "usage: $0 [redis|valkey|python|django [PYTEST_ARGUMENT...]]" >&2
     exit 2
     ;;
 esac

@@ -25,8 +25,8 @@ MAX_BYTES = 4 << 20
 # An entry's objects and its place in a table.
 OVERHEAD_BYTES = 220
 NOT_KEPT = (
-    "an invalidation in %r was not kept, since too many are waiting: the namespace's copies"
-    " will be dropped instead, but an original that it named may stay"
+    "an invalidation in %r was not kept, since too many are waiting: an original that it named"
+    " may stay"
 )
 
 
@@ -64,8 +64,13 @@ class Backlog:
     def __len__(self) -> int:
         return len(self.unsent) + len(self.held)
 
-    def add(self, request: pb.InvalidateRequest) -> tuple[list[Entry], bool]:
-        """Returns the request's entries, and whether all of its names found room."""
+    def add(
+        self, request: pb.InvalidateRequest, *, may_drop_copies: bool = True
+    ) -> tuple[list[Entry], bool]:
+        """Returns the request's entries, and whether all of its names found room.
+
+        may_drop_copies: for names that find none, keep an invalidation of all copies instead.
+        """
         namespace, copies_only = request.namespace, request.copies_only
         names = [
             *(Name(namespace, "key", key, copies_only) for key in request.keys),
@@ -81,7 +86,8 @@ class Backlog:
                     self._trade_copies()
             if len(entries) == len(names):
                 return entries, True
-            self._put(Name(namespace, "all", copies_only=True))
+            if may_drop_copies:
+                self._put(Name(namespace, "all", copies_only=True))
             is_news = namespace not in self._warned_of
             self._warned_of.add(namespace)
         if is_news:

@@ -12,6 +12,8 @@ class PannierError(Exception):
 
     status: int | None = None
     """The gRPC status code, if the sidecar answered with one."""
+    was_not_kept = False
+    """An invalidation failed, and there was no room to keep it for later."""
 
 
 class InvalidRequest(PannierError):

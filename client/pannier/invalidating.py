@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from pannier.backlog import NOT_KEPT
+from pannier.backlog import NOT_KEPT, Entry
 from pannier.errors import InvalidRequest, LimitExceeded, PannierError, Unavailable, Unreachable
 from pannier.link import split_names
 from pannier.reading import Reading
@@ -64,11 +64,12 @@ class Invalidating(Reading[T]):
         except InvalidRequest:
             raise
         except BaseException as error:
-            entries, found_room = resender.keep(self._link, request)
+            entries, found_room = self._keep(request)
             if type(error) is Unavailable:
                 resender.backlog.hold(entries, reconnects)
             if not found_room and isinstance(error, PannierError):
                 error.args = (f"{error}; {NOT_KEPT % self.name}",)
+                error.was_not_kept = True
             raise
         reply = pb.InvalidateResponse.FromString(answer)
         return Receipt(
@@ -91,8 +92,10 @@ class Invalidating(Reading[T]):
             raise
 
     def _invalidate_later(self, key: str, *, copies_only: bool) -> None:
-        request = pb.InvalidateRequest(namespace=self.name, keys=[key], copies_only=copies_only)
-        self._link.resender.keep(self._link, request)
+        self._keep(pb.InvalidateRequest(namespace=self.name, keys=[key], copies_only=copies_only))
+
+    def _keep(self, request: pb.InvalidateRequest) -> tuple[list[Entry], bool]:
+        return self._link.resender.keep(self._link, request)
 
     async def _send_in_parts(self, whole: pb.InvalidateRequest, timeout: float | None) -> bytes:
         parts, unrecorded = [whole], None

@@ -161,7 +161,7 @@ class Loading(Atomics[T]):
         """Puts the values of keys that fit one request into `values`, and returns the failures."""
         failures: dict[str, PannierError] = {}
         # A caller that can fill nothing takes no lease, or such callers would load one at a time.
-        is_dirty = bool(_joined()) and View().is_dirty
+        is_dirty = bool(_joined()) and View().is_surely_dirty
         options, deadline = b"" if is_dirty else _ASK, None
         while keys:
             try:

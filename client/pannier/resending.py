@@ -8,6 +8,7 @@ import _thread
 import atexit
 import logging
 import os
+import sys
 import time
 from concurrent.futures import Future
 from contextlib import suppress
@@ -47,17 +48,21 @@ class Resender:
     def __init__(self) -> None:
         self.backlog = Backlog()
         self.links: WeakSet[SidecarLink] = WeakSet()
+        self.fails_exit_for: set[str] = set()
+        """The namespaces whose callers are not told of a failure, so the exit status must tell."""
         self._route: tuple[str, Target]
         """How the client that last kept something reaches the sidecar."""
         self._sending: Future[None] | None = None
         self._thread_pid: int | None = None
         forks.register(self)
 
-    def keep(self, link: SidecarLink, request: pb.InvalidateRequest) -> tuple[list[Entry], bool]:
+    def keep(
+        self, link: SidecarLink, request: pb.InvalidateRequest, *, may_drop_copies: bool = True
+    ) -> tuple[list[Entry], bool]:
         """Returns what `Backlog.add` does."""
         forks.notice()
         self._route = link.address, link.runtime.target
-        added = self.backlog.add(request)
+        added = self.backlog.add(request, may_drop_copies=may_drop_copies)
         # After the backlog has it: a read that starts from here on sends it first.
         keys = None if request.all or request.tags else request.keys
         for each in list(self.links):
@@ -163,6 +168,25 @@ class Resender:
                 finish(self.send(self._own_link(LAST_TRY_SECONDS), deadline, with_held=True))
         if count := len(self.backlog.unsent):
             log.warning("exiting with invalidations that %s never got: %d", self._route[0], count)
+        left = [entry.name for entries in self.backlog.due(with_held=True) for entry in entries]
+        if lost := sum(n.namespace in self.fails_exit_for and not n.copies_only for n in left):
+            _fail_at_exit(
+                f"pannier: the cache may still hold old values, since the sidecar at"
+                f" {self._route[0]} or its Redis is away. Invalidations not recorded: {lost}"
+            )
+
+
+def _fail_at_exit(message: str) -> None:
+    """Makes the exit status 1, from an exit handler.
+
+    Python ignores SystemExit there, and `os._exit` would skip the other handlers and lose what
+    files have buffered. So the C library calls `_exit(1)`, once the interpreter has ended.
+    """
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    print(message, file=sys.stderr)
 
 
 def resender_of(target: Target) -> Resender:

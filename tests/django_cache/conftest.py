@@ -5,6 +5,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from pannier.django import misses
 from pannier.testing import Sidecar
 from tests.support.postgres import postgres_server
 from tests.support.redis_server import RedisServer
@@ -21,6 +22,12 @@ class Member(Sidecar):
 
         super().start()
         asyncio.run(eventually(is_trusted))
+
+
+@pytest.fixture(autouse=True)
+def end_of_request():
+    yield
+    misses.forget_all()
 
 
 @pytest.fixture(scope="package")

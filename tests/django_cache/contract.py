@@ -1,5 +1,6 @@
 """Runs Django's BaseCacheTests. Its arguments are Django's `tests` folder, and a backend's path."""
 
+import copy
 import sys
 import unittest
 
@@ -24,7 +25,13 @@ class AsyncOnly(PannierCache):
 
 
 def through_async(name):
-    return lambda self, *args, **kwargs: async_to_sync(getattr(self, f"a{name}"))(*args, **kwargs)
+    def call(self, *args, **kwargs):
+        # BaseCache's async methods may call the plain ones, which must not lead back here.
+        plain = copy.copy(self)
+        plain.__class__ = PannierCache
+        return async_to_sync(getattr(plain, f"a{name}"))(*args, **kwargs)
+
+    return call
 
 
 for name in {*METHODS.split(), "clear", "close", "incr_version", "decr_version"} - {"get_or_set"}:

@@ -1,16 +1,18 @@
 """What the backend promises beyond Django's own tests."""
 
 import asyncio
+import hashlib
 import json
-import signal
+import re
 import subprocess
 import sys
 import threading
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
+from django.contrib.sessions.backends import cache as cache_sessions
 from django.core.cache import CacheKeyWarning, caches
-from django.core.cache.utils import make_template_fragment_key
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import request_finished
 from django.http import HttpResponse
@@ -20,7 +22,6 @@ from django.views.decorators.vary import vary_on_headers
 
 import pannier
 from pannier.django import PannierCache, misses
-from pannier.testing import Sidecar
 from tests.transactions.support import elsewhere, set_up_django
 
 OPTIONS = {"timeout": 30, "wait_for_fleet": True}
@@ -42,6 +43,17 @@ def cache(fleet):
 @pytest.fixture
 def other(fleet):
     return cache_at(fleet[1].address)
+
+
+def command(sidecar, name, key):
+    arguments = ["-m", "pannier_sidecar", name, "--address", sidecar.address, "--django", key]
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True).stdout
+
+
+def not_cached(sidecar, reason):
+    with build_opener(ProxyHandler({})).open(f"http://{sidecar.ops_address}/metrics") as reply:
+        text = reply.read().decode()
+    return sum(map(float, re.findall(rf'^cache_not_cached_total.*"{reason}".* (.+)', text, re.M)))
 
 
 CHANGES = {
@@ -76,17 +88,39 @@ def test_a_set_applies_just_after_a_change(cache, other, change):
     assert other.get("a") == 2
 
 
-def test_a_reader_does_not_replace_a_writer_s_value(cache, other):
-    assert cache.get_many(["a", "b"]) == {}
-    elsewhere(other.set, "a", "new")
-    assert cache.set_many({"a": "old", "b": "old"}) == []
-    assert cache.get_many(["a", "b"]) == {"a": "new", "b": "old"}
+@pytest.mark.parametrize("read", ["get", "has_key", "get_many"])
+@pytest.mark.parametrize("write", ["set", "set_many"])
+def test_a_set_replaces_what_another_caller_set_after_its_miss(cache, other, read, write):
+    assert not getattr(cache, read)(["a"] if read == "get_many" else "a")
+    elsewhere(other.set, "a", "queued")
+    getattr(cache, write)(*([{"a": "done"}] if write == "set_many" else ["a", "done"]))
+    assert other.get("a") == "done"
+
+
+@each_change
+def test_an_add_of_what_was_read_before_a_change_is_refused(cache, other, change):
+    """django-waffle fills its cache with `add`."""
+    assert cache.get("a") is None
+    elsewhere(change, other)
+    assert (cache.add("a", "old"), other.get("a"), cache.add("a", "new")) == (False, None, True)
+
+
+def test_the_refusal_has_a_metric_and_a_reason(fleet, cache, other):
+    before = not_cached(fleet[0], "deleted_since_miss")
+    assert cache.get("a") is None
+    elsewhere(other.delete, "a")
+    elsewhere(other.set, "a", "later")
+    cache.set("a", "old")
+    assert "deleted" in command(fleet[0], "inspect", "a")
+    assert not_cached(fleet[0], "deleted_since_miss") == before + 1
+    assert other.get("a") is None
 
 
 @pytest.mark.parametrize("end", ["hit", "request", "close", "time", "others"])
 def test_a_miss_is_forgotten(cache, other, end, monkeypatch):
-    monkeypatch.setattr(misses, "MAX_MISSES", 3)
+    monkeypatch.setattr(misses, "MAX_NAMES", 3)
     assert cache.get("a") is None
+    elsewhere(other.delete, "a")
     elsewhere(other.set, "a", 1)
     {
         "hit": lambda: cache.get("a"),
@@ -100,11 +134,22 @@ def test_a_miss_is_forgotten(cache, other, end, monkeypatch):
 
 
 def test_all_the_misses_of_one_batch_are_remembered(cache, other, monkeypatch):
-    monkeypatch.setattr(misses, "MAX_MISSES", 3)
+    monkeypatch.setattr(misses, "MAX_NAMES", 3)
     assert cache.get_many("abcdef") == {}
     elsewhere(other.clear)
     cache.set_many(dict.fromkeys("abcdef", "old"))
     assert cache.get_many("abcdef") == {}
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+@pytest.mark.parametrize("call", [("aset", "a", "running"), ("adelete", "a"), ("aclear",)])
+async def test_a_child_task_uses_its_parent_s_miss_up(cache, other, call, is_deleted):
+    assert await cache.aget("a") is None
+    if is_deleted:
+        elsewhere(other.delete, "a")
+    await asyncio.create_task(getattr(cache, call[0])(*call[1:]))
+    await cache.aset("a", "done")
+    assert await cache.aget("a") == "done"
 
 
 async def test_each_task_has_its_own_miss(cache, other):
@@ -138,7 +183,12 @@ def test_a_miss_follows_its_request_between_sync_and_async_code(cache, other):
     assert cache.get_many("ab") == {}
 
 
-def test_a_page_that_was_rendered_before_a_clear_is_not_served(fleet, cache, other):
+def hashed(key, prefix, version):
+    return hashlib.sha256(f"{prefix}:{version}:{key}".encode()).hexdigest()
+
+
+@pytest.mark.parametrize("key_function", [None, hashed])
+def test_a_page_that_was_rendered_before_a_clear_is_not_served(fleet, cache, other, key_function):
     """Django looks up only the page's headers, which another language's page then restores."""
     texts = iter(["old", "new", "new"])
 
@@ -153,6 +203,7 @@ def test_a_page_that_was_rendered_before_a_clear_is_not_served(fleet, cache, oth
         return view(RequestFactory().get("/", headers={"X-Language": language})).content
 
     backend = {"BACKEND": "pannier.django.PannierCache", "LOCATION": fleet[0].address}
+    backend["KEY_FUNCTION"] = key_function
     with override_settings(CACHES={"default": backend}, ALLOWED_HOSTS=["*"]):
         assert isinstance(caches["default"], PannierCache)
         assert [get(each) for each in ["en", "fr", "en", "en"]] == [b"old", *[b"new"] * 3]
@@ -225,27 +276,36 @@ def test_long_keys_and_large_integers(cache):
         assert list(cache.get_many(keys).values()) == [10**5000, -1]
 
 
+@pytest.mark.filterwarnings("ignore::django.core.cache.CacheKeyWarning")
+@pytest.mark.parametrize("key", ["a", "k" * 300, "é" * 5000], ids=len)
+def test_the_commands_find_a_key_by_its_name_in_django(fleet, cache, key):
+    cache.set(key, 1)
+    assert re.search(r"^Redis +(?!nothing)\w", command(fleet[0], "inspect", key), re.M)
+    command(fleet[0], "invalidate", key)
+    assert cache.get(key) is None
+
+
 @pytest.mark.parametrize("megabytes", [2, 20])
-def test_a_value_that_is_too_large_removes_only_an_old_copy(cache, other, megabytes, caplog):
-    large = b"x" * (megabytes << 20)
+def test_a_value_that_is_too_large_is_as_if_evicted(fleet, cache, other, megabytes, caplog):
+    large, before = b"x" * (megabytes << 20), not_cached(fleet[0], "max_value_bytes")
     cache.get_or_set("a", "a copy")
     cache.set("c", "an original")
     assert cache.set_many({"a": large, "b": 1, "c": large}) == ["a", "c"]
-    assert other.get_many("abc") == {"b": 1, "c": "an original"}
-    other.set("a", large)
+    assert not_cached(fleet[0], "max_value_bytes") == before + 2
+    assert "too large" in command(fleet[0], "inspect", "a")
+    assert other.get_many("abc") == {"b": 1}
     assert cache.get_or_set("a", large) == large
-    assert not cache.add("a", large)
-    assert "a" not in cache
+    assert (cache.add("a", large), cache.add("b", large)) == (True, False)
+    assert other.get_many("abc") == {"b": 1}
     assert "'default'" in caplog.text
 
 
-def test_inspect_says_that_a_value_was_too_large(fleet):
-    cache = cache_at(fleet[0].address)
-    assert cache.get("huge") is None
-    cache.set("huge", b"x" * (20 << 20))
-    inspect = ["-m", "pannier_sidecar", "inspect", "--address", fleet[0].address]
-    told = subprocess.run([sys.executable, *inspect, cache.make_key("huge")], capture_output=True)
-    assert b"too large" in told.stdout
+def test_a_session_that_is_too_large_raises(cache):
+    cache.set(key := f"{cache_sessions.KEY_PREFIX}abc", "small")
+    for write in (cache.set, cache.add):
+        with pytest.raises(pannier.LimitExceeded, match="max_value_bytes"):
+            write(key, b"x" * (2 << 20))
+    assert cache.get(key) == "small"
 
 
 def test_a_namespace_can_hold_large_pages(fleet):
@@ -282,7 +342,7 @@ def test_what_is_left_of_redis_s_settings_is_named(location, options, message):
 
 def test_with_the_address_off_nothing_is_cached(caplog):
     cache = cache_at("off")
-    assert cache.get("a") is cache.set("a", 1) is cache.get("a") is cache.clear() is None
+    assert cache.get("a") is cache.set("a", 1) is cache.get("a") is None and cache.clear()
     assert (cache.get_or_set("a", 2), cache.get_many("a"), cache.add("a", 1)) == (2, {}, True)
     assert cache.get_many("bc") == {} and cache.set_many(dict.fromkeys("bcd", 1)) == []
     assert not caplog.text
@@ -311,86 +371,3 @@ def test_the_testing_fixture_serves_the_cache(tmp_path):
 def test_an_unknown_namespace_is_no_miss(fleet):
     with pytest.raises(pannier.InvalidRequest, match="nowhere"):
         cache_at(fleet[0].address, namespace="nowhere").get("a")
-
-
-def test_what_changed_while_the_sidecar_was_away_does_not_come_back(fleet, other, caplog):
-    with Sidecar(dict(fleet[0].settings, listen=[f"{fleet[0].address}2"])) as sidecar:
-        cache = cache_at(sidecar.address, connect_wait=0)
-        other.clear()
-        other.get_or_set("a", 1)
-        other.set_many(dict.fromkeys("bcs", 1))
-        sidecar.stop()
-        cache.set_many({"a": 2, "s": 2})
-        assert cache.delete("b") is cache.touch("c") is cache.add("d", 1) is False
-        with pytest.raises(ValueError):
-            cache.incr("c")
-        assert (cache.get("d", "miss"), cache.get_many("ce")) == ("miss", {})
-        assert cache.get_or_set("f", lambda: 3) == 3
-        sidecar.start()
-        cache.set("d", "of unknown age")
-        assert cache.get_many("abcds") == {"c": 1, "s": 1}
-    assert caplog.text.count("a call to the cache 'default' failed") == 1
-
-
-async def test_nothing_raises_and_nothing_old_returns_while_redis_is_away(world, redis):
-    proxy = await world.proxy(redis)
-    sidecar = await world.sidecar({"url": f"redis://127.0.0.1:{proxy.port}"})
-    cache = cache_at(sidecar.address, namespace="things")
-    await cache.aget_or_set("a", 1)
-    await cache.aset("b", 1)
-    proxy.cut()
-    await sidecar.reaches("cache_redis_connected", 0)
-    assert await cache.aset_many({"a": 2}) == ["a"]
-    assert await cache.adelete("b") is await cache.aadd("c", 1) is await cache.atouch("c") is False
-    assert await cache.aget_many("ab") == {}
-    assert await cache.aget_or_set("d", 3) == 3
-    proxy.restore()
-    await sidecar.joined()
-    assert await cache.aget_many("ab") == {}
-
-
-async def test_a_set_after_a_read_that_failed_leaves_no_old_copy(world, redis):
-    proxy = await world.proxy(redis)
-    sidecar = await world.sidecar({"url": f"redis://127.0.0.1:{proxy.port}"})
-    cache = cache_at(sidecar.address, namespace="things")
-    fragment = make_template_fragment_key("menu")
-    await cache.aget_or_set("basket", ["tea"])
-    await cache.aset_many({"count": 5, fragment: "menu"})
-    proxy.cut()
-    await sidecar.reaches("cache_trusted", 0)
-    assert await cache.aget_many(["basket", "count", fragment]) == {}
-    await cache.aset_many({"basket": ["cups"], "count": 1, fragment: "menu"})
-    proxy.restore()
-    await sidecar.joined()
-    assert await cache.aget_many(["basket", "count", fragment]) == {"count": 5, fragment: "menu"}
-
-
-async def test_what_is_cut_short_while_the_sidecar_is_away_leaves_no_old_value(fleet, other):
-    with Sidecar(dict(fleet[0].settings, listen=[f"{fleet[0].address}3"])) as sidecar:
-        cache = cache_at(sidecar.address, connect_wait=0.2)
-        other.clear()
-        other.set_many(dict.fromkeys("ac", 1))
-        other.get_or_set("b", 1)
-        sidecar.stop()
-        # An ASGI server cancels the view of a client that hangs up.
-        deleting = asyncio.create_task(cache.adelete("a"))
-        await asyncio.sleep(0)
-        assert deleting.cancel()
-        assert await cache.aget("b") is None
-        await cache.aset("b", 2)
-        sidecar.start()
-        assert await cache.aget_many("abc") == {"c": 1}
-
-
-def test_only_the_first_call_waits_for_a_frozen_sidecar(monkeypatch):
-    with Sidecar() as sidecar:
-        cache = cache_at(sidecar.address, timeout=0.5, near_cache_bytes=0)
-        cache.set("a", 1)
-        timeouts, call = [], cache._store._link.runtime.call
-        monkeypatch.setattr(
-            cache._store._link.runtime, "call", lambda *a: timeouts.append(a[2]) or call(*a)
-        )
-        sidecar._process.send_signal(signal.SIGSTOP)
-        assert [cache.get("a") for _ in range(4)] == [None] * 4
-        sidecar._process.send_signal(signal.SIGCONT)
-    assert timeouts[0] == 0.5 and max(timeouts[1:]) <= 0.05

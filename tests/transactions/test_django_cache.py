@@ -2,17 +2,19 @@
 
 import subprocess
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.core.signals import request_finished
-from django.db import DatabaseError, IntegrityError, connections, transaction
+from django.core.cache.utils import make_template_fragment_key
+from django.db import DatabaseError, IntegrityError, transaction
 from django.test import TestCase
-from psycopg.sql import SQL
 
-from pannier.django import PannierCache
+from pannier.django import PannierCache, store
 from tests.transactions.support import Django, elsewhere, rolled_back
+
+# What Django sets under this after a miss is a copy.
+KEY = make_template_fragment_key("price")
 
 
 @pytest.fixture
@@ -24,23 +26,24 @@ def app(django_app):
 def cache(app, sidecar):
     cache = PannierCache(sidecar.address, {"OPTIONS": {"namespace": "things", "timeout": 30}})
     cache.clear()
-    return cache
+    yield cache
+    cache.close()
 
 
 def get_query_set(cache, load):
-    if (value := cache.get("a")) is None:
-        cache.set("a", value := load())
+    if (value := cache.get(KEY)) is None:
+        cache.set(KEY, value := load())
     return value
 
 
 def async_get_query_set(cache, load):
-    if (value := async_to_sync(cache.aget)("a")) is None:
-        async_to_sync(cache.aset)("a", value := load())
+    if (value := async_to_sync(cache.aget)(KEY)) is None:
+        async_to_sync(cache.aset)(KEY, value := load())
     return value
 
 
 @pytest.fixture(
-    params=[get_query_set, async_get_query_set, lambda cache, load: cache.get_or_set("a", load)],
+    params=[get_query_set, async_get_query_set, lambda cache, load: cache.get_or_set(KEY, load)],
     ids=["set", "aset", "get_or_set"],
 )
 def read(request, cache, app):
@@ -49,13 +52,13 @@ def read(request, cache, app):
 
 @pytest.fixture
 def cached(cache):
-    return lambda: elsewhere(cache.get, "a")
+    return lambda: elsewhere(cache.get, KEY)
 
 
 def test_a_copy_waits_for_the_commit_but_its_caller_sees_it(app, cache, read, cached):
     with app.transaction():
         app.reprice(2)
-        assert read() == cache.get("a") == cache.get_many("a")["a"] == read(pytest.fail) == 2
+        assert read() == cache.get(KEY) == cache.get_many([KEY])[KEY] == read(pytest.fail) == 2
         assert cached() is None
     assert cached() == 2
 
@@ -76,8 +79,7 @@ def test_a_copy_goes_with_its_rollback(app, cache, read, cached):
     with rolled_back(app.transaction()):
         app.reprice(2)
         assert read() == 2
-        cache.set("a", 3)
-    assert cached() is cache.get("a") is None
+    assert cached() is cache.get(KEY) is None
 
 
 def test_a_copy_goes_with_its_savepoint(app, cache, read, cached):
@@ -85,7 +87,7 @@ def test_a_copy_goes_with_its_savepoint(app, cache, read, cached):
         with rolled_back(app.savepoint()):
             app.reprice(2)
             assert read() == 2
-        assert cache.get("a") is None
+        assert cache.get(KEY) is None
     assert cached() is None
 
 
@@ -115,14 +117,14 @@ def test_a_copy_from_a_transaction_that_has_been_rolled_back(app, read, cached):
 
 @pytest.mark.parametrize("sets_inside", [True, False])
 def test_a_copy_that_a_rollback_drops_takes_no_original_with_it(app, cache, cached, sets_inside):
-    assert cache.get("a") is None
+    assert cache.get(KEY) is None
     with rolled_back(app.transaction()):
         app.reprice(2)
         if sets_inside:
-            cache.set("a", 2)
-        elsewhere(cache.add, "a", 7)
+            cache.set(KEY, 2)
+        elsewhere(cache.add, KEY, 7)
     if not sets_inside:
-        cache.set("a", 2)
+        cache.set(KEY, 2)
     assert cached() == 7
 
 
@@ -130,7 +132,7 @@ def test_a_copy_from_an_old_snapshot(app, shop, cache, read, cached):
     with app.transaction():
         app.price()
         shop.reprice(2)
-        elsewhere(cache.delete, "a")
+        elsewhere(cache.delete, KEY)
         assert read() == 1
     assert cached() is None
 
@@ -145,41 +147,13 @@ def test_a_copy_waits_for_each_database(app, read, cached, tmp_path):
     assert cached() is None
 
 
-@pytest.mark.parametrize("is_atomic", [True, False])
-def test_a_writer_that_missed_leaves_no_reader_s_old_value(app, cache, cached, is_atomic):
-    with app.transaction() if is_atomic else nullcontext():
-        assert cache.get("a") is None
+def test_a_writer_s_copy_leaves_no_reader_s_old_one(app, cache, cached):
+    with app.transaction():
+        assert cache.get(KEY) is None
         elsewhere(get_query_set, cache, lambda: 1)
         app.reprice(2)
-        cache.set("a", 2)
+        cache.set(KEY, 2)
     assert cached() != 1
-
-
-WRITES = {
-    "text": lambda cursor: cursor.execute("UPDATE prices SET price = 2"),
-    "composed": lambda cursor: cursor.execute(SQL("UPDATE prices SET price = 2")),
-    "procedure": lambda cursor: cursor.callproc("reprice", [2]),
-    "copy": lambda cursor: cursor.copy("COPY prices FROM STDIN"),
-}
-
-
-@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-@pytest.mark.parametrize("writes_first", [True, False])
-def test_any_write_of_a_request_makes_it_a_writer(app, cache, cached, write, writes_first):
-    request_finished.send(None)
-    with connections[app.alias].cursor() as cursor:
-        steps = [lambda: cache.get("a"), lambda: write(cursor)]
-        for step in steps[::-1] if writes_first else steps:
-            step()
-    elsewhere(get_query_set, cache, lambda: 1)
-    cache.set("a", 2)
-    assert cached() is None
-
-    request_finished.send(None)
-    assert cache.get("a") is None
-    elsewhere(get_query_set, cache, lambda: 3)
-    cache.set("a", 2)
-    assert cached() == 3
 
 
 @pytest.mark.parametrize("sets_first", [True, False])
@@ -188,9 +162,9 @@ def test_a_writer_whose_copy_is_dropped_leaves_no_old_value(app, cache, cached, 
         with rolled_back(app.savepoint()):
             app.reprice(3)
 
-    steps = [roll_back_part, lambda: cache.set("a", 2)]
+    steps = [roll_back_part, lambda: cache.set(KEY, 2)]
     with app.transaction():
-        assert cache.get("a") is None
+        assert cache.get(KEY) is None
         app.reprice(2)
         for step in steps[::-1] if sets_first else steps:
             step()
@@ -198,13 +172,61 @@ def test_a_writer_whose_copy_is_dropped_leaves_no_old_value(app, cache, cached, 
     assert cached() is None
 
 
-def test_the_truth_itself_waits_for_no_commit(app, cache, cached):
+@pytest.mark.parametrize("end", ["request", "time", "set"])
+def test_a_miss_that_is_over_adds_no_query(app, shop, cache, end, monkeypatch):
+    """During a load, Postgres is asked whether each call of an unknown function wrote."""
+    if end == "time":
+        monkeypatch.setattr(store, "LIFETIME_SECONDS", 0)
     with rolled_back(app.transaction()):
         app.reprice(2)
-        assert "a" not in cache and cache.add("a", {})
-        cache.set("a", {"user": 1})
-        assert cached() == {"user": 1}
-    assert cached() == {"user": 1}
+        assert cache.get(KEY) is None
+        if end == "set":
+            cache.set(KEY, 2)
+    if end == "request":
+        cache.close()
+    with app.transaction():
+        app.run("SELECT reprice(3)")
+        last = "SELECT query FROM pg_stat_activity WHERE pid = %s"
+        pid = app.driver_connection().info.backend_pid
+        assert shop.connection.execute(last, [pid]).fetchone() == ("SELECT reprice(3)",)
+
+
+def test_a_count_survives_every_rollback(app, cache):
+    """DRF's throttle sets its history in a request that then fails validation."""
+    for _ in range(5):
+        count = cache.get("outside", 0)
+        with rolled_back(app.transaction()):
+            app.reprice(2)
+            cache.set("inside", cache.get("inside", 0) + 1)
+        cache.set("outside", count + 1)
+    assert cache.get_many(["inside", "outside"]) == {"inside": 5, "outside": 5}
+
+
+def test_a_task_s_progress_waits_for_no_commit(app, cache):
+    assert cache.get("progress") is None
+    with app.transaction():
+        for step in range(3):
+            app.reprice(step)
+            cache.set("progress", step)
+            assert elsewhere(cache.get, "progress") == step
+
+
+def test_a_set_replaces_a_waiting_copy_at_once(app, cache, read, cached):
+    with app.transaction():
+        app.reprice(2)
+        assert read() == 2
+        cache.set(KEY, 3)
+        assert cache.get(KEY) == cached() == 3
+    assert cached() == 3
+
+
+def test_the_repeat_of_a_delete_does_not_refuse_its_own_caller_s_set(app, cache):
+    with app.transaction():
+        app.reprice(2)
+        cache.delete("b")
+        assert cache.get("b") is None
+    cache.set("b", 2)
+    assert cache.get("b") == 2
 
 
 def test_a_waiting_copy_answers_every_call(app, cache, cached):
@@ -212,14 +234,14 @@ def test_a_waiting_copy_answers_every_call(app, cache, cached):
         app.reprice(2)
         cache.get_or_set("b", 0)
         assert cache.touch("b") and not cache.add("b", 1) and cache.delete("b")
-        assert cache.get_or_set("c", 1) and cache.clear() is None and "c" not in cache
-        assert (cache.get_or_set("a", 0), cache.incr("a"), cached()) == (0, 1, 1)
-    assert cache.get_many("abc") == {"a": 1}
+        assert cache.get_or_set("c", 1) and cache.clear() and "c" not in cache
+        assert (cache.get_or_set(KEY, 0), cache.incr(KEY), cached()) == (0, 1, 1)
+    assert cache.get_many([KEY, *"bc"]) == {KEY: 1}
 
 
 @pytest.mark.parametrize("deletes_first", [True, False])
 def test_a_delete_is_repeated_at_the_commit(app, cache, cached, deletes_first):
-    steps = [lambda: app.reprice(2), lambda: cache.delete("a")]
+    steps = [lambda: app.reprice(2), lambda: cache.delete(KEY)]
     with app.transaction():
         for step in steps[::-1] if deletes_first else steps:
             step()
@@ -232,9 +254,9 @@ def test_a_delete_is_not_repeated_over_a_later_set_or_another_s_lock(app, cache,
         app.reprice(2)
         cache.delete("b")
         cache.set("b", 2)
-        assert cache.add("a", "mine") and cache.delete("a")
-        assert elsewhere(cache.add, "a", "theirs")
-    assert cache.get_many("ab") == {"a": "theirs", "b": 2}
+        assert cache.add(KEY, "mine") and cache.delete(KEY)
+        assert elsewhere(cache.add, KEY, "theirs")
+    assert cache.get_many([KEY, "b"]) == {KEY: "theirs", "b": 2}
 
 
 def test_a_transaction_that_is_managed_by_hand(app, cache, cached):
@@ -273,12 +295,11 @@ django.conf.settings.configure(
 )
 with transaction.atomic():
     connection.cursor().execute("CREATE TABLE prices (price int)")
-    cache.get_or_set("a", 2)
-    transaction.set_rollback(sys.argv[2] == "rollback")
+    assert cache.get_or_set(sys.argv[2], 2) == cache.get(sys.argv[2]) == 2
+    transaction.set_rollback(True)
 """
 
 
-@pytest.mark.parametrize(("end", "expected"), [("rollback", None), ("commit", 2)])
-def test_the_backend_may_be_imported_in_the_middle_of_one(sidecar, cached, end, expected):
-    subprocess.run([sys.executable, "-c", FIRST_USE, sidecar.address, end], check=True)
-    assert cached() == expected
+def test_the_backend_may_be_imported_in_the_middle_of_one(sidecar, cached):
+    subprocess.run([sys.executable, "-c", FIRST_USE, sidecar.address, KEY], check=True)
+    assert cached() is None

@@ -17,7 +17,7 @@ from django.utils.module_loading import import_string
 from pannier.async_client import AsyncClient
 from pannier.client import Client
 from pannier.django import misses
-from pannier.django.store import Store
+from pannier.django.store import Key, Store
 from pannier.io.runtime import finish
 from pannier.keys import shorten
 from pannier.values import FOREVER
@@ -28,6 +28,8 @@ _OWN_OPTIONS = ("namespace", "serializer", "wait_for_fleet")
 _CULLING_OPTIONS = ("MAX_ENTRIES", "CULL_FREQUENCY")
 # Less than the client's own, since a page is better rendered than late.
 TIMEOUT_SECONDS = 2
+# No other key has this name: one that long is shortened, and ends in a hash.
+_EMPTY_KEY = "#" * (MEMCACHE_MAX_KEY_LENGTH + 1)
 _COUNTERS = range(-(2**63), 2**63)
 _PICKLE_MARK = pickle.PROTO[0]
 
@@ -64,16 +66,16 @@ class PannierCache(BaseCache):
         self._dumps, self._loads = _codec_of(options.get("serializer"))
 
     def get(self, key: Any, default: Any = None, version: int | None = None) -> Any:
-        key, store = self._key(key, version), self._store
-        if (data := store.get_near(key)) is None and (data := finish(store.get(key))) is None:
-            return default
-        return self._loads(data)
+        name, store = self._name(key, version), self._store
+        if (data := store.get_near(name)) is None:
+            data = finish(store.get(Key(name, str(key))))
+        return default if data is None else self._loads(data)
 
     async def aget(self, key: Any, default: Any = None, version: int | None = None) -> Any:
-        key, store = self._key(key, version), self._async_store
-        if (data := store.get_near(key)) is None and (data := await store.get(key)) is None:
-            return default
-        return self._loads(data)
+        name, store = self._name(key, version), self._async_store
+        if (data := store.get_near(name)) is None:
+            data = await store.get(Key(name, str(key)))
+        return default if data is None else self._loads(data)
 
     def has_key(self, key: Any, version: int | None = None) -> bool:
         return finish(self._store.has(self._key(key, version)))
@@ -95,9 +97,9 @@ class PannierCache(BaseCache):
         def load() -> bytes:
             return self._dumps(default() if callable(default) else default)
 
-        key, store = self._key(key, version), self._store
-        if (data := store.get_near(key)) is None:
-            data = finish(store.get_or_set(key, load, self._ttl(timeout)))
+        name, store = self._name(key, version), self._store
+        if (data := store.get_near(name)) is None:
+            data = finish(store.get_or_set(Key(name, str(key)), load, self._ttl(timeout)))
         return self._loads(data)
 
     async def aget_or_set(
@@ -109,9 +111,9 @@ class PannierCache(BaseCache):
             value = default() if callable(default) else default
             return await self._adumps(await value if inspect.isawaitable(value) else value)
 
-        key, store = self._key(key, version), self._async_store
-        if (data := store.get_near(key)) is None:
-            data = await store.get_or_set(key, load, self._ttl(timeout))
+        name, store = self._name(key, version), self._async_store
+        if (data := store.get_near(name)) is None:
+            data = await store.get_or_set(Key(name, str(key)), load, self._ttl(timeout))
         return self._loads(data)
 
     def set(
@@ -153,7 +155,11 @@ class PannierCache(BaseCache):
         return finish(self._incr(self._store, key, delta, version))
 
     async def aincr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
-        return await self._incr(self._async_store, key, delta, version)
+        try:
+            return await self._incr(self._async_store, key, delta, version)
+        except TypeError:
+            # RedisCache's `aincr` is BaseCache's, which takes any number in older Djangos.
+            return await super().aincr(key, delta, version)
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         return finish(self._store.touch(self._key(key, version), self._ttl(timeout)))
@@ -175,11 +181,11 @@ class PannierCache(BaseCache):
     async def adelete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
         await self._async_store.delete_many([self._key(key, version) for key in keys])
 
-    def clear(self) -> None:
-        finish(self._store.clear())
+    def clear(self) -> bool:  # type: ignore[override]
+        return finish(self._store.clear())
 
-    async def aclear(self) -> None:
-        await self._async_store.clear()
+    async def aclear(self) -> bool:  # type: ignore[override]
+        return await self._async_store.clear()
 
     def close(self, **kwargs: Any) -> None:
         """Ends a unit of work, such as a Celery task. The connections stay open."""
@@ -191,9 +197,11 @@ class PannierCache(BaseCache):
     async def _get_many(
         self, store: Store, keys: Iterable[Any], version: int | None
     ) -> dict[Any, Any]:
-        given = {self._key(key, version): key for key in keys}
-        found = await store.get_many(list(given))
-        return {given[key]: self._loads(found[key]) for key in given if key in found}
+        given = {self._name(key, version): key for key in keys}
+        found = {name: data for name in given if (data := store.get_near(name)) is not None}
+        if rest := [Key(name, str(key)) for name, key in given.items() if name not in found]:
+            found |= await store.get_many(rest)
+        return {key: self._loads(found[name]) for name, key in given.items() if name in found}
 
     async def _set_many(
         self, store: Store, data: Mapping[Any, bytes], timeout: Any, version: int | None
@@ -205,7 +213,7 @@ class PannierCache(BaseCache):
     async def _incr(self, store: Store, key: Any, delta: int, version: int | None) -> int:
         key = self._key(key, version)
         if (value := await store.increment(key, delta)) is None:
-            raise ValueError(f"Key '{key}' not found.")
+            raise ValueError(f"Key '{key.name}' not found.")
         return value
 
     async def _adumps(self, value: Any) -> bytes:
@@ -215,17 +223,20 @@ class PannierCache(BaseCache):
             # Pickling a QuerySet runs its query, which Django allows only in a thread.
             return await sync_to_async(self._dumps)(value)
 
-    def _key(self, key: Any, version: int | None) -> str:
-        """Redis takes keys of any length, so a long one is hashed and not refused."""
+    def _key(self, key: Any, version: int | None) -> Key:
+        return Key(self._name(key, version), str(key))
+
+    def _name(self, key: Any, version: int | None) -> str:
+        """Redis takes keys of any length, and the sidecar neither long nor empty ones."""
         made: str = self.make_key(key, version)
         self.validate_key(made)
-        return made if len(made) <= MEMCACHE_MAX_KEY_LENGTH else shorten(made)
+        return shorten(made) if len(made) > MEMCACHE_MAX_KEY_LENGTH else made or _EMPTY_KEY
 
     def _ttl(self, timeout: Any) -> float:
-        """0 means that the value has expired already."""
+        """Whole seconds, as on RedisCache. 0 means that the value has expired already."""
         if timeout is DEFAULT_TIMEOUT:
             timeout = self.default_timeout
-        return FOREVER if timeout is None else max(float(timeout), 0)
+        return FOREVER if timeout is None else max(int(timeout), 0)
 
 
 @cache

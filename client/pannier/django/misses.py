@@ -1,89 +1,105 @@
-"""The misses of the current thread or task, which tell a `set` when its value was read.
+"""What the current thread or task remembers of its own cache calls, until its request ends.
 
-A child task starts with its parent's misses, and must not change them. So the table is replaced
-at each change, and never changed in place.
+A child task starts with its parent's memory. What the child adds stays its own, since a table is
+replaced and never changed in place. What it takes is gone for both, so a miss counts only once.
 """
 
+import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 from contextvars import ContextVar
 from time import monotonic
-from typing import NamedTuple, TypeAlias
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
-from pannier.statements import Effect, effect_of
+from pannier.transactions import Transaction, View
 
+T = TypeVar("T")
 Name: TypeAlias = tuple[str, str]
 """A scope, which stands for one namespace of one sidecar, and a key in it."""
 
 # The newest are kept, and always all of one `get_many`.
-MAX_MISSES = 1000
-# A `set` that comes later than this is not taken for the answer to the miss.
+MAX_NAMES = 1000
+# A write that comes later than this is not taken for the answer to the miss.
 LIFETIME_SECONDS = 60
 
-_misses: "ContextVar[Mapping[Name, Miss]]" = ContextVar("misses", default={})  # noqa: B039
-# Whether the request has written to a database. What it sets may then be newer than what is cached.
-_has_written = ContextVar("has_written", default=False)
-# These are counted only while a miss is remembered.
-_rollbacks = ContextVar("rollbacks", default=0)
 
-remembered = _misses.get
-has_written = _has_written.get
+class _Recording(View):
+    """A view that records from now on, until it is stopped or its time is up."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._until = monotonic() + seconds
+        stack = ExitStack()
+        stack.enter_context(self.recording())
+        self.stop = stack.close
+
+    def add(self, transaction: Transaction) -> None:
+        if monotonic() >= self._until:
+            self.stop()
+        super().add(transaction)
+
+
+class Load:
+    """The making of a copy, which records the transactions that its caller uses meanwhile.
+
+    Django's miss and its `set` are two calls, and the second may never come. So the recording
+    also ends with the miss: when that is forgotten, or too old.
+    """
+
+    def __init__(self, as_of: int, seconds: float) -> None:
+        self.as_of = as_of
+        """The moment of the miss, or 0 if the read got no sure answer."""
+        self.view = _Recording(seconds)
+        weakref.finalize(self, self.view.stop)
 
 
 class Miss(NamedTuple):
-    as_of: int
-    """0 if the sidecar did not answer."""
-    at: float
-    rollbacks: int
-
-    @property
-    def has_rolled_back_since(self) -> bool:
-        return self.rollbacks != _rollbacks.get()
+    missed_at: int
+    """For the write of an original, or 0."""
+    load: Load | None
+    """Only for a key that Django fills with a copy."""
+    remembered_at: float
 
 
-def remember(moments: Mapping[Name, int]) -> None:
-    now = monotonic(), _rollbacks.get()
-    misses = dict(_misses.get())
-    for name, as_of in moments.items():
-        misses.pop(name, None)
-        misses[name] = Miss(as_of, *now)
-    for _ in range(len(misses) - max(MAX_MISSES, len(moments))):
-        del misses[next(iter(misses))]
-    _misses.set(misses)
+class Memory(Generic[T]):
+    def __init__(self, name: str) -> None:
+        # Each list holds one item, until some task takes it.
+        self._table: ContextVar[Mapping[Name, list[T]]] = ContextVar(name, default={})  # noqa: B039
+        self.table = self._table.get
+
+    def remember(self, items: Mapping[Name, T]) -> None:
+        table = dict(self.table())
+        for name, item in items.items():
+            table.pop(name, []).clear()
+            table[name] = [item]
+        for _ in range(len(table) - max(MAX_NAMES, len(items))):
+            del table[next(iter(table))]
+        self._table.set(table)
+
+    def take(self, name: Name) -> T | None:
+        try:
+            return self.table()[name].pop()
+        except LookupError:
+            return None
+
+    def forget(self, scope: str) -> None:
+        for name, held in self.table().items():
+            if name[0] == scope:
+                held.clear()
+
+    def reset(self) -> None:
+        self._table.set({})
 
 
-def take(name: Name, *, pass_to: Name | None = None) -> Miss | None:
-    """Forgets a miss and returns it. With `pass_to`, it also becomes the miss of that name."""
-    if name not in _misses.get():
-        return None
-    misses = dict(_misses.get())
-    miss = misses.pop(name)
-    if pass_to is not None:
-        misses[pass_to] = miss
-    _misses.set(misses)
-    return miss if monotonic() - miss.at < LIFETIME_SECONDS else None
+missed: Memory[Miss] = Memory("missed")
+added: Memory[bool] = Memory("added")
 
 
-def forget(*scopes: str) -> None:
-    _misses.set({name: miss for name, miss in _misses.get().items() if name[0] not in scopes})
+def take_recent(name: Name) -> Miss | None:
+    miss = missed.take(name)
+    return miss if miss and monotonic() - miss.remembered_at < LIFETIME_SECONDS else None
 
 
 def forget_all(**_: object) -> None:
-    _misses.set({})
-    _has_written.set(False)
-
-
-def note_statement(sql: object) -> None:
-    # Most statements are plain queries, and are not worth parsing.
-    if has_written() or (isinstance(sql, str) and sql.startswith("SELECT")):
-        return
-    if not isinstance(sql, str) or effect_of(sql) is Effect.WRITES:
-        note_write()
-
-
-def note_write() -> None:
-    _has_written.set(True)
-
-
-def note_rollback() -> None:
-    if _misses.get():
-        _rollbacks.set(_rollbacks.get() + 1)
+    missed.reset()
+    added.reset()

@@ -1,71 +1,99 @@
 """Django's cache calls on a namespace, for finished keys and encoded values.
 
-Django has one `set` for two jobs, and the caller's last read of the key tells them apart:
+A caller sees only what RedisCache could have shown it, had Redis evicted a key.
 
-1. After a miss, the value is a copy of what the caller has read since. It is refused if the key
-   changed after the miss. In a transaction that has written, it waits for the commit.
-2. Otherwise the value is the truth itself, as a session is. It applies at once.
+- `set` and `add` store *originals*, at once. They carry the caller's miss, if there was one, and
+  the sidecar leaves the key absent if someone has deleted it since.
+- `get_or_set`, and the `set` that answers Django's miss of a page, a fragment or a `cached_db`
+  session, store *copies*. A copy is refused if its key changed while it was made, and waits for
+  the commit of a transaction that has written.
 
 The logic is written once, as coroutines that the blocking backend runs with `finish`.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from time import monotonic
 from typing import Any, NamedTuple
 
-from pannier.django import misses
-from pannier.django.misses import Miss
-from pannier.django.tolerant import SESSION, Tolerant
+from pannier.django.misses import LIFETIME_SECONDS, Load, Miss, added, missed, take_recent
+from pannier.django.tolerant import Tolerant
 from pannier.django.transactions import joined_transactions, open_transactions
-from pannier.errors import InvalidRequest, LimitExceeded, PannierError
+from pannier.errors import InvalidRequest, PannierError, Unavailable
 from pannier.io.runtime import finish
-from pannier.link import SidecarLink
+from pannier.link import SidecarLink, time_until
 from pannier.reading import FAILED, FOUND, Replies, options_of
-from pannier.transactions import View, joined
+from pannier.transactions import joined
 from pannier.v1 import cache_pb2 as pb
-from pannier.values import Record
+from pannier.values import FOREVER, Record
 
 FAILED_PRECONDITION = 9
+# Django takes any failure to read a `cache` session for a logout, so that read waits out a stall.
+SESSION_WAIT_SECONDS = 5
+SESSION_RETRY_SECONDS = 0.05
 
-# Django's own keys.
+# How Django's own keys begin.
 PAGE_HEADERS = "views.decorators.cache.cache_header."
 PAGE = "views.decorators.cache.cache_page."
-# What Django sets under these after a miss is only ever a copy, and changes nothing.
-_COPIES = (PAGE_HEADERS, PAGE, "template.cache.", "django.contrib.sessions.cached_db")
+FRAGMENT = "template.cache."
+ANY_SESSION = "django.contrib.sessions.cache"
+DATABASE_SESSION = "django.contrib.sessions.cached_db"
+
 _NO_WAIT = options_of(when_loading="return")
+_UNSURE = pb.GetResponse(outcome=pb.OUTCOME_MISS, unsure=True)
 _joined = joined.get
+_misses = missed.table
+
+
+class Key(NamedTuple):
+    name: str
+    """As the sidecar knows it."""
+    given: str
+    """As the caller gave it, before KEY_FUNCTION."""
+
+    @property
+    def is_filled_by_django(self) -> bool:
+        return self.given.startswith((PAGE_HEADERS, PAGE, FRAGMENT, DATABASE_SESSION))
+
+    @property
+    def is_session(self) -> bool:
+        return self.given.startswith(ANY_SESSION)
+
+    @property
+    def is_cache_session(self) -> bool:
+        """Whether it is a session that no database holds."""
+        return self.is_session and not self.given.startswith(DATABASE_SESSION)
 
 
 class _Copy(NamedTuple):
     value: bytes
     ttl: float
+    load: Load
 
 
 @dataclass
 class _AtCommit:
-    """A value that waits for a commit, or a delete that the commit repeats, or both."""
+    """A copy that waits for a commit, or a delete that the commit repeats, or both."""
 
     store: "Store"
-    key: str
+    key: Key
     is_deleted: bool = False
     copy: _Copy | None = None
-    as_of: int = 0
-    is_in_doubt: bool = False
 
     def undo(self) -> None:
-        """The copy may have been meant to replace one that a reader caches meanwhile."""
-        self.copy, self.is_in_doubt = None, True
+        self.copy = None
 
     def send(self) -> None:
         # The commit has happened, so nothing may be raised.
         try:
             if self.is_deleted:
                 finish(self.store.remove([self.key]))
-            elif self.is_in_doubt:
-                finish(self.store.remove_copy(self.key))
             elif self.copy is not None:
-                finish(self.store.fill(self.key, self.copy, self.as_of, has_written=True))
-        except InvalidRequest as error:
+                finish(self.store.fill(self.key, self.copy, is_writer=True))
+            else:
+                # The copy that was undone would have replaced any that was made of the old rows.
+                finish(self.store.remove([self.key], copies_only=True))
+        except PannierError as error:
             self.store.warn(error)
 
 
@@ -75,276 +103,350 @@ class Store(Tolerant):
     ) -> None:
         super().__init__(link, name, wait_for_fleet)
         self.scope = f"{link.address} {name}"
-        # The keys that a caller has added are remembered beside its misses.
-        self._added_scope = f"{self.scope} added"
         # Django commits in plain code, also what an async caller has left pending.
         self._blocking = blocking or self
 
-    def get_near(self, key: str) -> bytes | None:
+    def get_near(self, name: str) -> bytes | None:
         """The value, if this process can tell it with no call."""
-        if _joined() and (held := self._held(key)):
+        if _joined() and (held := self._held(name)):
             return held.value
-        if (near := self._near_hit(key)) is None:
+        if (near := self._near_hit(name)) is None:
             return None
-        if misses.remembered():
-            misses.take((self.scope, key))
+        if (self.scope, name) in _misses():
+            missed.take((self.scope, name))
         return near.value
 
-    async def get(self, key: str) -> bytes | None:
+    async def get(self, key: Key) -> bytes | None:
         """For a key that `get_near` could not answer."""
-        try:
-            reply = await self._ask_one(key, _NO_WAIT, self._timeout())
-            self._impatient_until = 0
-            if (value := reply.value) or reply.outcome == FOUND:
-                misses.take((self.scope, key))
-                return value
-            as_of = reply.as_of
-        except PannierError as error:
-            self._survive(error)
-            as_of = 0
-        misses.remember({(self.scope, key): as_of})
+        reply = await self._look_up(key)
+        if (value := reply.value) or reply.outcome == FOUND:
+            missed.take((self.scope, key.name))
+            return value
+        self._remember([(key, reply)])
         return None
 
-    async def has(self, key: str) -> bool:
-        return self.get_near(key) is not None or await self.get(key) is not None
+    async def has(self, key: Key) -> bool:
+        return self.get_near(key.name) is not None or await self.get(key) is not None
 
-    async def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
-        found = {key: value for key in keys if (value := self.get_near(key)) is not None}
-        if not (keys := [key for key in keys if key not in found]):
-            return found
-        moments: dict[str, int] = {}
+    async def get_many(self, keys: Sequence[Key]) -> dict[str, bytes]:
+        """The values by name, of keys that `get_near` could not answer."""
+        names = [key.name for key in keys]
+        found: dict[str, bytes] = {}
+        misses: Replies = {}
 
-        def take(keys: Sequence[str], replies: Sequence[pb.GetResponse]) -> Replies:
-            failed = {}
-            for key, reply in zip(keys, replies, strict=True):
+        def take(names: Sequence[str], replies: Sequence[pb.GetResponse]) -> Replies:
+            failed: Replies = {}
+            for name, reply in zip(names, replies, strict=True):
                 if (value := reply.value) or reply.outcome == FOUND:
-                    found[key] = value
-                elif reply.outcome == FAILED:
-                    failed[key] = reply
+                    found[name] = value
+                    missed.take((self.scope, name))
                 else:
-                    moments[key] = reply.as_of
+                    (failed if reply.outcome == FAILED else misses)[name] = reply
             return failed
 
         try:
-            failures = await self._ask_all(keys, _NO_WAIT, self._timeout(), take)
+            failures = await self._ask_all(names, _NO_WAIT, self._timeout(), take)
         except PannierError as error:
             failures = {"": error}
         for failure in failures.values():
             self._survive(failure)
-        for key in found if misses.remembered() else ():
-            misses.take((self.scope, key))
-        if missed := {(self.scope, key): moments.get(key, 0) for key in keys if key not in found}:
-            misses.remember(missed)
+        self._remember(
+            (key, misses.get(key.name, _UNSURE)) for key in keys if key.name not in found
+        )
         return found
 
-    async def get_or_set(self, key: str, load: Callable[[], Any], ttl: float) -> bytes:
-        """`load` gives the bytes. An AsyncClient's store also takes an awaitable of them."""
-        if (value := await self.get(key)) is not None:
-            return value
-        miss, has_loaded = misses.take((self.scope, key)), False
+    async def get_or_set(self, key: Key, default: Callable[[], Any], ttl: float) -> bytes:
+        """`default` gives the bytes. An AsyncClient's store also takes an awaitable of them."""
+        missed.take((self.scope, key.name))
+        reply = await self._look_up(key)
+        if reply.outcome == FOUND:
+            return reply.value
+        load, has_loaded = _load_after(reply, FOREVER), False
+        value: bytes | None = None
 
         def load_once(_: str) -> Any:
             nonlocal has_loaded
             has_loaded = True
-            return load()
+            return default()
 
-        open_transactions()
         try:
             if ttl:
-                value = await self._get_or_load(key, load_once, ttl=ttl, timeout=self._timeout())
+                timeout = self._timeout()
+                value = await self._get_or_load(key.name, load_once, ttl=ttl, timeout=timeout)
         except PannierError as error:
             if has_loaded:
                 raise
             self._survive(error)
+        finally:
+            load.view.stop()
         if value is None:
-            value = await self._link.runtime.resolve(load())
-        elif has_loaded and miss and View().is_dirty:
-            await self._fill_after(miss, key, _Copy(value, ttl))
+            value = await self._link.runtime.resolve(default())
+        elif has_loaded and load.view.is_dirty:
+            await self.fill(key, _Copy(value, ttl, load))
         return value
 
-    async def set(self, key: str, value: bytes, ttl: float) -> bool:
+    async def set(self, key: Key, value: bytes, ttl: float) -> bool:
         """False if it failed. A refusal is no failure: a later change has won."""
         if not ttl:
             await self.delete_many([key])
             return True
-        copy, miss = _Copy(value, ttl), self._take_miss(key)
-        if (pending := self._pending(key)) and pending.copy:
-            pending.copy = copy
-            return True
-        if miss:
-            return await self._fill_after(miss, key, copy)
-        self._drop_pending(key)
+        miss = self._take_miss(key)
+        if miss and miss.load:
+            return await self.fill(key, _Copy(value, ttl, miss.load))
+        self._drop_held(key.name)
         try:
-            await self._check_size(key, value)
-            await self._set(key, value, ttl=ttl, authoritative=True, timeout=self._timeout())
-        except PannierError as error:
-            self._survive(error)
-            # The client keeps an invalidation by itself, unless the sidecar refused the value.
-            if isinstance(error, LimitExceeded):
-                await self.remove_copy(key)
+            return await self._set_original(key, value, ttl, miss.missed_at if miss else 0)
+        except BaseException as error:
+            if key.is_cache_session:
+                raise
+            await self._remove_after(error, key)
             return False
-        await self._confirm(key)
-        return True
 
-    async def fill(self, key: str, copy: _Copy, as_of: int, has_written: bool) -> bool:
-        """Caches a copy of what was read after `as_of`."""
-        open_transactions()
-        as_of = min(as_of, View().as_of(self._link.address) or as_of)
-        if dirty := next((each for each in joined_transactions() if each.is_dirty), None):
-            earlier = self._pending(key) or _AtCommit(self._blocking, key)
-            self._drop_pending(key)
-            dirty.pending[self.scope, key] = replace(earlier, copy=copy, as_of=as_of)
+    async def fill(self, key: Key, copy: _Copy, *, is_writer: bool = False) -> bool:
+        """Caches a copy, now or at a commit. False if it failed."""
+        transactions, view = open_transactions(), copy.load.view
+        view.stop()
+        if view.is_dirty:
+            if dirty := next((each for each in transactions if each.is_dirty), None):
+                pending = self._pending(key.name) or _AtCommit(self._blocking, key)
+                self._drop_pending(key.name)
+                pending.copy, dirty.pending[self.scope, key.name] = copy, pending
+            else:
+                # It was made of rows that were rolled back, or that another library will commit.
+                await self.remove([key], copies_only=True)
             return True
-        # Any other set may be meant to replace a value that an outage hid from the caller's read.
-        may_replace = has_written or not any(name in key for name in _COPIES)
+        as_of = min(copy.load.as_of, view.as_of(self._link.address) or copy.load.as_of)
         try:
-            if as_of:
-                await self._set_copy(key, copy, as_of, has_written)
+            if as_of and await self._set_copy(key, copy, as_of, is_writer):
                 return True
         except PannierError as error:
             self._survive(error)
-            if isinstance(error, LimitExceeded):
-                may_replace = has_written
-        except BaseException:
-            if has_written:
-                self._invalidate_later(key, copies_only=True)
-            raise
-        if may_replace:
-            await self.remove_copy(key)
+        if is_writer:
+            await self.remove([key], copies_only=True)
         return False
 
-    async def add(self, key: str, value: bytes, ttl: float) -> bool:
-        if self._held(key):
+    async def add(self, key: Key, value: bytes, ttl: float) -> bool:
+        miss = take_recent((self.scope, key.name))
+        if self._held(key.name):
             return False
-        if not ttl:
-            return not await self.has(key)
-        misses.take((self.scope, key))
-        try:
-            await self._check_size(key, value)
-            added = await self._add(key, value, ttl=ttl, timeout=self._timeout())
-        except PannierError as error:
-            self._survive(error)
-            # Django would try 10,000 more session keys. This is as if it was evicted at once.
-            return SESSION in key
-        if added:
-            self._drop_pending(key)
-            misses.remember({(self._added_scope, key): 0})
-        return added
+        if not (fits := await self._fits(value)):
+            await self._report_too_large(key.name, value, raises=key.is_cache_session)
+        if not (ttl and fits):
+            # It is as if the value had expired, or been evicted, at once.
+            return (await self._ask_surely(key.name, None)).outcome != FOUND
+        request = pb.AddRequest(
+            namespace=self.name,
+            key=key.name,
+            record=self._encode(Record(value, ttl=ttl)),
+            missed_at=miss.missed_at if miss else 0,
+        )
+        if not pb.AddResponse.FromString(await self._once("Add", request, None)).added:
+            return False
+        self._drop_pending(key.name)
+        added.remember({(self.scope, key.name): True})
+        await self.confirm(key.is_session)
+        return True
 
-    async def increment(self, key: str, delta: int) -> int | None:
+    async def increment(self, key: Key, delta: int) -> int | None:
         """None if there is no such key."""
-        if held := self._held(key):
-            self._drop_pending(key)
-            await self.add(key, held.value, held.ttl)
-        misses.take((self.scope, key))
+        if held := self._held(key.name):
+            self._drop_held(key.name)
+            await self._add(key.name, held.value, ttl=held.ttl)
         try:
-            value = await self._increment(key, delta, create=False, timeout=self._timeout())
-        except PannierError as error:
+            value = await self._increment(key.name, delta, create=False)
+        except InvalidRequest as error:
             if error.status == FAILED_PRECONDITION:
                 raise TypeError(f"cannot increment: {error}") from None
-            self._survive(error)
-            return None
+            raise
         if value is not None:
-            await self._confirm(key)
+            missed.take((self.scope, key.name))
+            self._drop_pending(key.name)
+            await self.confirm(key.is_session)
         return value
 
-    async def touch(self, key: str, ttl: float) -> bool:
+    async def touch(self, key: Key, ttl: float) -> bool:
+        pending = self._pending(key.name)
         if not ttl:
-            return await self.delete(key)
-        if (pending := self._pending(key)) and pending.copy:
+            was_held = bool(self._held(key.name))
+            self._drop_held(key.name)
+            missed.take((self.scope, key.name))
+            existed = await self._delete(key.name) or was_held
+        elif pending and pending.copy:
             pending.copy = pending.copy._replace(ttl=ttl)
             return True
-        try:
-            return await self._touch(key, ttl=ttl, timeout=self._timeout())
-        except PannierError as error:
-            self._survive(error)
-            return False
+        else:
+            existed = await self._touch(key.name, ttl=ttl)
+        await self.confirm(key.is_session)
+        return existed
 
-    async def delete(self, key: str) -> bool:
-        was_held = bool(self._held(key))
+    async def delete(self, key: Key) -> bool:
+        was_held = bool(self._held(key.name))
         self._repeat_at_commit([key])
+        missed.take((self.scope, key.name))
         try:
-            existed = await self._delete(key, timeout=self._timeout())
-        except PannierError as error:
-            self._survive(error)
-            await self._invalidate_or_keep([key])
+            existed = await self._delete(key.name, timeout=self._timeout())
+        except BaseException as error:
+            await self._remove_after(error, key)
             return was_held
-        except BaseException:
-            # It was cancelled, perhaps before it was sent.
-            self._invalidate_later(key, copies_only=False)
-            raise
-        await self._confirm(key)
+        await self.confirm(key.is_session)
         return existed or was_held
 
-    async def delete_many(self, keys: Sequence[str]) -> None:
-        self._repeat_at_commit(keys)
-        await self.remove(keys)
+    async def delete_many(self, keys: Sequence[Key]) -> None:
+        if keys:
+            self._repeat_at_commit(keys)
+            await self.remove(keys)
 
-    async def clear(self) -> None:
-        misses.forget(self.scope, self._added_scope)
+    async def clear(self) -> bool:
+        missed.forget(self.scope)
         for transaction in joined_transactions():
             for (scope, _), pending in transaction.pending.items():
                 if scope == self.scope:
                     pending.undo()
-        if await self._invalidate_or_keep([], all=True) and self._wait_for_fleet is not False:
-            await self._wait_for_others()
+        if is_sent := await self.invalidate_or_keep([], all=True):
+            await self.confirm(is_urgent=True)
+        return is_sent
 
-    def _take_miss(self, key: str) -> Miss | None:
-        """Django looks up no page whose headers it missed, and then sets the headers first."""
-        page = self.scope, PAGE
-        if PAGE_HEADERS in key:
-            return misses.take((self.scope, key), pass_to=page)
-        of_headers = misses.take(page) if PAGE in key else None
-        return misses.take((self.scope, key)) or of_headers
+    async def remove(self, keys: Sequence[Key], *, copies_only: bool = False) -> None:
+        names = list(dict.fromkeys(key.name for key in keys))
+        # The caller's own delete must not count against its next write.
+        for name in () if copies_only else names:
+            missed.take((self.scope, name))
+        if await self.invalidate_or_keep(names, copies_only=copies_only):
+            await self.confirm(any(key.is_session for key in keys))
 
-    async def _fill_after(self, miss: Miss, key: str, copy: _Copy) -> bool:
-        if miss.has_rolled_back_since:
-            earlier = self._pending(key) or _AtCommit(self._blocking, key)
-            earlier.undo()
-            for transaction in open_transactions():
-                transaction.pending[self.scope, key] = earlier
-            await self.remove_copy(key)
-            return True
-        return await self.fill(key, copy, miss.as_of, misses.has_written())
+    async def _look_up(self, key: Key) -> pb.GetResponse:
+        """A read that fails is an unsure miss, but that of a `cache` session waits or raises."""
+        if key.is_cache_session:
+            return await self._wait_for_session(key.name)
+        try:
+            reply = await self._ask_one(key.name, _NO_WAIT, self._timeout())
+        except PannierError as error:
+            self._survive(error)
+            return _UNSURE
+        self._impatient_until = 0
+        return reply
 
-    async def _set_copy(self, key: str, copy: _Copy, as_of: int, has_written: bool) -> None:
-        await self._check_size(key, copy.value)
-        applied, _ = await self._set(
-            key, copy.value, ttl=copy.ttl, as_of=as_of, exact_ttl=True, timeout=self._timeout()
+    async def _wait_for_session(self, name: str) -> pb.GetResponse:
+        deadline = monotonic() + SESSION_WAIT_SECONDS
+        while True:
+            try:
+                return await self._ask_surely(name, time_until(deadline))
+            except PannierError as error:
+                self._survive(error)
+                if monotonic() + SESSION_RETRY_SECONDS >= deadline:
+                    raise
+            await self._link.runtime.sleep(SESSION_RETRY_SECONDS)
+
+    async def _ask_surely(self, name: str, timeout: float | None) -> pb.GetResponse:
+        reply = await self._ask_one(name, _NO_WAIT, timeout)
+        if reply.unsure:
+            raise Unavailable("the sidecar cannot reach Redis")
+        self._impatient_until = 0
+        return reply
+
+    def _remember(self, replies: Iterable[tuple[Key, pb.GetResponse]]) -> None:
+        """An unsure miss says nothing of an original. It still makes Django's `set` a copy."""
+        misses = {
+            (self.scope, key.name): Miss(
+                reply.missed_at,
+                _load_after(reply, LIFETIME_SECONDS) if key.is_filled_by_django else None,
+                monotonic(),
+            )
+            for key, reply in replies
+            if reply.missed_at or key.is_filled_by_django
+        }
+        if misses:
+            missed.remember(misses)
+
+    def _take_miss(self, key: Key) -> Miss | None:
+        """Django looks up no page whose headers it missed. It sets the headers, then the page."""
+        miss, next_page = take_recent((self.scope, key.name)), (f"{self.scope} next page", "")
+        if miss and key.given.startswith(PAGE_HEADERS):
+            missed.remember({next_page: miss})
+        elif key.given.startswith(PAGE):
+            of_headers = take_recent(next_page)
+            return miss or of_headers
+        return miss
+
+    async def _set_original(self, key: Key, value: bytes, ttl: float, missed_at: int) -> bool:
+        """Returns whether the value fitted. One that does not still removes the old one."""
+        fits = await self._fits(value)
+        if not fits and key.is_cache_session:
+            await self._report_too_large(key.name, value, raises=True)
+        request = pb.SetRequest(
+            namespace=self.name,
+            key=key.name,
+            record=self._encode(Record(value if fits else b"", ttl=ttl, no_store=not fits)),
+            authoritative=True,
+            missed_at=missed_at,
         )
-        # What a reader has cached meanwhile may be older than this caller's write.
-        if has_written and not applied:
-            cached = (await self._ask_one(key, _NO_WAIT, self._timeout())).value
-            if cached and cached != copy.value:
-                await self.remove_copy(key)
+        timeout = None if key.is_cache_session else self._timeout()
+        if pb.SetResponse.FromString(await self._once("Set", request, timeout)).applied:
+            self._drop_pending(key.name)
+        if not fits:
+            await self._report_too_large(key.name, value)
+        await self.confirm(key.is_session)
+        return fits
 
-    def _repeat_at_commit(self, keys: Sequence[str]) -> None:
+    async def _set_copy(self, key: Key, copy: _Copy, as_of: int, is_writer: bool) -> bool:
+        """Returns whether the value fitted."""
+        if not await self._fits(copy.value):
+            await self._report_too_large(key.name, copy.value)
+            return False
+        record = self._encode(Record(copy.value, ttl=copy.ttl))
+        request = pb.SetRequest(namespace=self.name, key=key.name, record=record, as_of=as_of)
+        reply = pb.SetResponse.FromString(await self._once("Set", request, self._timeout()))
+        # What a reader has cached meanwhile may be older than this caller's commit.
+        if is_writer and not reply.applied:
+            cached = (await self._ask_one(key.name, _NO_WAIT, self._timeout())).value
+            if cached and cached != copy.value:
+                await self.remove([key], copies_only=True)
+        return True
+
+    async def _remove_after(self, error: BaseException, key: Key) -> None:
+        """Ends the old value that a failed or cancelled write may have left."""
+        if not isinstance(error, Exception):
+            self._invalidate_later(key.name, copies_only=False)
+        if not isinstance(error, PannierError):
+            raise error
+        self._survive(error)
+        await self.remove([key])
+
+    def _repeat_at_commit(self, keys: Sequence[Key]) -> None:
         """Until the commit, another reader can cache the old rows again."""
         transactions = open_transactions()
         for key in keys:
-            name = self.scope, key
-            misses.take(name)
-            self._drop_pending(key)
+            name = self.scope, key.name
+            self._drop_held(key.name)
             # A key that this caller added is a lock, which may have a new holder by then.
-            if not misses.take((self._added_scope, key)):
+            if not added.take(name):
                 for transaction in transactions:
                     transaction.pending[name] = _AtCommit(self._blocking, key, is_deleted=True)
 
-    def _pending(self, key: str) -> _AtCommit | None:
+    def _pending(self, name: str) -> _AtCommit | None:
         for transaction in joined_transactions():
-            if isinstance(pending := transaction.pending.get((self.scope, key)), _AtCommit):
+            if isinstance(pending := transaction.pending.get((self.scope, name)), _AtCommit):
                 return pending
         return None
 
-    def _held(self, key: str) -> _Copy | None:
-        return pending.copy if (pending := self._pending(key)) else None
+    def _held(self, name: str) -> _Copy | None:
+        return pending.copy if (pending := self._pending(name)) else None
 
-    def _drop_pending(self, key: str) -> None:
+    def _drop_held(self, name: str) -> None:
+        if pending := self._pending(name):
+            pending.undo()
+
+    def _drop_pending(self, name: str) -> None:
         for transaction in joined_transactions():
-            transaction.pending.pop((self.scope, key), None)
+            transaction.pending.pop((self.scope, name), None)
 
     def _encode(self, record: Record[bytes]) -> pb.CacheRecord:
         """Django's timeouts are contracts: a value of `get_or_set` may be a rate limit's count."""
         encoded = super()._encode(record)
         encoded.exact_ttl = True
         return encoded
+
+
+def _load_after(miss: pb.GetResponse, seconds: float) -> Load:
+    open_transactions()  # So that the load knows of those that have run no statement yet.
+    return Load(0 if miss.unsure else miss.as_of, seconds)

@@ -1,13 +1,18 @@
 """A namespace that a page can render without: its failures are logged, and its waits are short.
 
-Only a mistake of the caller's, or in the settings, is raised.
+An invalidation that fails is kept, and sent later. Its caller goes on as if it had been sent, so
+the call raises if there is no room to keep it, and the process fails if it ends with one unsent.
 """
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
+from django.utils.autoreload import DJANGO_AUTORELOAD_ENV
+
+from pannier.backlog import Entry
 from pannier.codecs import BYTES
 from pannier.errors import DeadlineExceeded, InvalidRequest, LimitExceeded, PannierError
 from pannier.link import SidecarLink
@@ -23,8 +28,6 @@ IMPATIENT_SECONDS = 5
 WARN_EVERY_SECONDS = 10
 # The fleet confirms within milliseconds. A silent member would hold a request up for seconds.
 FLEET_WAIT_SECONDS = 0.25
-# It is in the keys of both of Django's session engines that use the cache.
-SESSION = "django.contrib.sessions.cache"
 # The log is applied in order, so a purge of any key confirms the changes before it.
 _BARRIER_KEY = "pannier.django.barrier"
 
@@ -37,53 +40,57 @@ class Tolerant(Loading[bytes]):
         self._impatient_until = 0.0
         self._warn_again_at: dict[type, float] = {}
 
-    async def remove(self, keys: Sequence[str]) -> None:
-        if await self._invalidate_or_keep(keys):
-            await self._confirm(*keys)
-
-    async def remove_copy(self, key: str) -> None:
-        """For a key that is only in doubt. If it holds an original, that stays."""
+    async def invalidate_or_keep(
+        self, keys: Sequence[str], *, all: bool = False, copies_only: bool = False
+    ) -> bool:
+        """Returns whether it was sent. It raises if it could be neither sent nor kept."""
+        request = pb.InvalidateRequest(
+            namespace=self.name, keys=keys, all=all, copies_only=copies_only
+        )
         try:
-            await self._invalidate_copies([key], timeout=self._timeout())
+            await self._send_or_keep(request, self._timeout())
         except PannierError as error:
+            if error.was_not_kept:
+                raise
             self._survive(error)
-        else:
-            await self._confirm(key)
+            return False
+        return True
+
+    async def confirm(self, is_urgent: bool) -> None:
+        """Waits briefly for the other pods, since a user's next request may go to one of them."""
+        if is_urgent if self._wait_for_fleet is None else self._wait_for_fleet:
+            purge = pb.InvalidateRequest(
+                namespace=self.name, keys=[_BARRIER_KEY], wait_for_fleet=True
+            )
+            with suppress(PannierError):
+                await self._link.call("Invalidate", purge.SerializeToString(), FLEET_WAIT_SECONDS)
 
     def warn(self, error: PannierError) -> None:
         if (now := monotonic()) >= self._warn_again_at.get(type(error), 0):
             self._warn_again_at[type(error)] = now + WARN_EVERY_SECONDS
             log.warning("a call to the cache %r failed: %s", self.name, error)
 
-    async def _invalidate_or_keep(self, keys: Sequence[str], all: bool = False) -> bool:
-        try:
-            await self._invalidate(keys, all=all, timeout=self._timeout())
-        except PannierError as error:
-            self._survive(error)
-            return False
-        return True
+    async def _fits(self, value: bytes) -> bool:
+        """Asking first saves sending megabytes that would be refused."""
+        most = (await self._link.describe(self._timeout())).max_value_bytes.get(self.name)
+        return not most or len(value) <= most
 
-    async def _confirm(self, *keys: str) -> None:
-        """A user's next request may go to another pod, and must find the session as it is."""
-        if self._wait_for_fleet or (
-            self._wait_for_fleet is None and any(SESSION in key for key in keys)
-        ):
-            await self._wait_for_others()
-
-    async def _wait_for_others(self) -> None:
-        purge = pb.InvalidateRequest(namespace=self.name, keys=[_BARRIER_KEY], wait_for_fleet=True)
+    async def _report_too_large(self, key: str, value: bytes, *, raises: bool = False) -> None:
+        """Tells the sidecar, for its metric and `inspect`, and then warns or raises."""
+        report = pb.FillRequest(namespace=self.name, key=key, failure=TOO_LARGE)
         with suppress(PannierError):
-            await self._link.call("Invalidate", purge.SerializeToString(), FLEET_WAIT_SECONDS)
+            await self._link.call("Fill", report.SerializeToString(), self._timeout())
+        error = LimitExceeded(f"a value of {len(value)} bytes is past max_value_bytes")
+        if raises:
+            raise error
+        self.warn(error)
 
-    async def _check_size(self, key: str, value: bytes) -> None:
-        """Saves sending megabytes that would be refused. The sidecar is told, for `inspect`."""
-        description = self._link.description
-        most = description.max_value_bytes.get(self.name) if description else None
-        if most and len(value) > most:
-            report = pb.FillRequest(namespace=self.name, key=key, failure=TOO_LARGE)
-            with suppress(PannierError):
-                await self._link.call("Fill", report.SerializeToString(), IMPATIENT_TIMEOUT_SECONDS)
-            raise LimitExceeded(f"a value of {len(value)} bytes is past max_value_bytes, {most}")
+    def _keep(self, request: pb.InvalidateRequest) -> tuple[list[Entry], bool]:
+        resender = self._link.resender
+        # `runserver` restarts its child by an exit status, which must stay as it is.
+        if DJANGO_AUTORELOAD_ENV not in os.environ:
+            resender.fails_exit_for.add(self.name)
+        return resender.keep(self._link, request, may_drop_copies=False)
 
     def _timeout(self) -> float | None:
         if self._impatient_until and monotonic() < self._impatient_until:
@@ -91,6 +98,7 @@ class Tolerant(Loading[bytes]):
         return None
 
     def _survive(self, error: PannierError) -> None:
+        """Logs a failure. A mistake of the caller's, or in the settings, is raised."""
         if isinstance(error, InvalidRequest):
             raise error
         if isinstance(error, DeadlineExceeded) and self._timeout() is None:

@@ -68,7 +68,7 @@ def search(request):
     key = f"searches:{request.META['REMOTE_ADDR']}"
     try:
         count = 1 if cache.add(key, 1, 60) else cache.incr(key)
-    except ValueError:  # The count has just expired, or the cache is away.
+    except ValueError:  # The count has just expired.
         count = 1
     if count > SEARCHES_PER_MINUTE:
         return JsonResponse({"error": "too many searches"}, status=429)
