@@ -10,8 +10,9 @@ import sqlalchemy
 from django.db import DatabaseError, connections, transaction
 from django.test import TestCase
 
+from pannier.django import PannierCache
 from tests.transactions import neighbours
-from tests.transactions.support import rolled_back
+from tests.transactions.support import Django, elsewhere, rolled_back
 
 UNKNOWN_READ = "SELECT now(), md5('a')"
 
@@ -124,6 +125,18 @@ def test_hooks_do_not_pile_up_on_a_connection_that_is_managed_by_hand(django_app
         django_app.reprice(price)
         transaction.commit(django_app.alias)
     assert connections[django_app.alias].run_on_commit == []
+
+
+def test_django_s_cache_in_a_sqlalchemy_transaction_that_wrote(sqlalchemy_app, shop, sidecar):
+    fragment = "template.cache.prices.1"
+    with Django(shop.port), rolled_back(sqlalchemy_app.transaction()):
+        cache = PannierCache(sidecar.address, {"OPTIONS": {"namespace": "things", "timeout": 30}})
+        sqlalchemy_app.reprice(2)
+        for key in ("status", fragment):
+            assert cache.get(key) is None
+            cache.set(key, 2)
+        assert cache.get_or_set("copy", sqlalchemy_app.price) == 2
+        assert elsewhere(cache.get_many, ["status", fragment, "copy"]) == {"status": 2}
 
 
 PATCHED = """

@@ -248,3 +248,12 @@ def test_a_failed_invalidation_is_raised_once_every_listener_has_run(engine, cli
         assert ended == [True]
         assert session.get(Price, "a").price == 2
         session.commit()
+
+
+async def test_an_async_loader_s_statement_clears_an_earlier_call(async_engine, shop, awaited):
+    async def load(key):
+        return await session.scalar(sqlalchemy.select(Price.price).filter_by(sku=key))
+
+    async with AsyncSession(async_engine) as session:
+        await session.execute(sqlalchemy.text("SELECT md5('a')"))
+        assert await awaited.get_or_load("a", load) == shop.cached() == 1
