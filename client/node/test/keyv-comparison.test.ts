@@ -109,9 +109,12 @@ async function redis(major: number): Promise<Backend & { evictions: number }> {
       after(method, (names) => Promise.all(keysIn(names).map(read)));
     }
     after("set", (name) => written(keyOf(name)));
-    after("setMany", (all: { key: string }[]) =>
-      Promise.all(all.map((e) => written(keyOf(e.key)))),
-    );
+    after("setMany", async (entries: { key: string }[]) => {
+      const keys = keysIn(entries.map(({ key }) => key));
+      // Of two entries for one key, the first spends the miss and the second stays.
+      forget((key) => keys.indexOf(key) !== keys.lastIndexOf(key));
+      await Promise.all(keys.map(written));
+    });
     for (const method of ["delete", "deleteMany"]) {
       after(method, (names) => remove((key) => keysIn(names).includes(key)));
     }
