@@ -144,10 +144,10 @@ class History:
             self.note_write(caller, key)
 
     def touch(self, caller, key):
-        if (timeout := self.timeout()) is None:
-            # RedisCache answers False for a key that had no timeout, and Pannier True.
-            self.stock.touch(key, 600)
-        self.both(caller, "touch", key, timeout)
+        redis, name = self.stock._cache.get_client(), self.name(key)
+        if redis.ttl(name) > 5 * 365 * 86_400:
+            redis.persist(name)  # Pannier takes so long a timeout for none.
+        self.both(caller, "touch", key, timeout := self.timeout())
         if timeout in EXPIRED:
             self.note_gone(caller, key)
 

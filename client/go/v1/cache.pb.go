@@ -1667,8 +1667,10 @@ type TouchResponse struct {
 	Existed bool `protobuf:"varint,1,opt,name=existed,proto3" json:"existed,omitempty"`
 	// Pass to Get to read this change on another pod.
 	ConsistencyToken string `protobuf:"bytes,2,opt,name=consistency_token,json=consistencyToken,proto3" json:"consistency_token,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// The key had a value with no TTL, or with one of over five years.
+	HadNoExpiry   bool `protobuf:"varint,3,opt,name=had_no_expiry,json=hadNoExpiry,proto3" json:"had_no_expiry,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TouchResponse) Reset() {
@@ -1713,6 +1715,13 @@ func (x *TouchResponse) GetConsistencyToken() string {
 		return x.ConsistencyToken
 	}
 	return ""
+}
+
+func (x *TouchResponse) GetHadNoExpiry() bool {
+	if x != nil {
+		return x.HadNoExpiry
+	}
+	return false
 }
 
 // Invalidates one key, also an absent one. Unlike an Invalidate, a Delete that fails is not tried
@@ -3072,10 +3081,11 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12\x15\n" +
 	"\x06ttl_ms\x18\x03 \x01(\x04R\x05ttlMs\x12\x1b\n" +
-	"\tno_expiry\x18\x04 \x01(\bR\bnoExpiry\"V\n" +
+	"\tno_expiry\x18\x04 \x01(\bR\bnoExpiry\"z\n" +
 	"\rTouchResponse\x12\x18\n" +
 	"\aexisted\x18\x01 \x01(\bR\aexisted\x12+\n" +
-	"\x11consistency_token\x18\x02 \x01(\tR\x10consistencyToken\"?\n" +
+	"\x11consistency_token\x18\x02 \x01(\tR\x10consistencyToken\x12\"\n" +
+	"\rhad_no_expiry\x18\x03 \x01(\bR\vhadNoExpiry\"?\n" +
 	"\rDeleteRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\"W\n" +

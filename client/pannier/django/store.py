@@ -26,6 +26,7 @@ from pannier.reading import FAILED, FOUND, Replies, options_of
 from pannier.transactions import joined
 from pannier.v1 import cache_pb2 as pb
 from pannier.values import FOREVER, Record
+from pannier.writing import expiry_of
 
 FAILED_PRECONDITION = 9
 # Django takes any failure to read a `cache` session for a logout, so that read waits out a stall.
@@ -275,7 +276,11 @@ class Store(Tolerant):
             pending.copy = pending.copy._replace(ttl=ttl)
             return True
         else:
-            existed = await self._touch(key.name, ttl=ttl)
+            request = pb.TouchRequest(namespace=self.name, key=key.name)
+            request.ttl_ms, request.no_expiry = expiry_of(ttl)
+            reply = pb.TouchResponse.FromString(await self._once("Touch", request, None))
+            # Redis's PERSIST answers whether it has removed a timeout.
+            existed = reply.existed and not (request.no_expiry and reply.had_no_expiry)
         await self.confirm(key.is_session)
         return existed
 

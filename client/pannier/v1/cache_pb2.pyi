@@ -848,19 +848,23 @@ class TouchResponse(_message.Message):
 
     EXISTED_FIELD_NUMBER: _builtins.int
     CONSISTENCY_TOKEN_FIELD_NUMBER: _builtins.int
+    HAD_NO_EXPIRY_FIELD_NUMBER: _builtins.int
     existed: _builtins.bool
     """Whether the key had a value."""
     consistency_token: _builtins.str
     """Pass to Get to read this change on another pod."""
+    had_no_expiry: _builtins.bool
+    """The key had a value with no TTL, or with one of over five years."""
     def __init__(
         self,
         *,
         existed: _builtins.bool = ...,
         consistency_token: _builtins.str = ...,
+        had_no_expiry: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["consistency_token", b"consistency_token", "existed", b"existed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["consistency_token", b"consistency_token", "existed", b"existed", "had_no_expiry", b"had_no_expiry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -193,7 +193,7 @@ class Write:
     outcome: Outcome = "unsent"
     existed: bool = False
     count: int = 0
-    """A counter's new value."""
+    """A counter's new value, or the seconds that a touched key had left."""
     failure: CacheError | None = None
     is_atomic: bool = False
     is_authoritative: bool = False

@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.fleet import NAMES_PER_TURN, Fleet, Invalidation, Receipt, Token, Write
+from pannier_sidecar.cache.freshness import MAX_TTL
 from pannier_sidecar.cache.model import CacheError, Record
 from pannier_sidecar.cache.write.sets import SetResult
 from pannier_sidecar.rpc import requests
@@ -122,7 +123,11 @@ def _atomic_reply(write: Write, token: str) -> Message:
                 existed=write.existed, value=write.count, consistency_token=token
             )
         case "touch":
-            return pb.TouchResponse(existed=write.existed, consistency_token=token)
+            return pb.TouchResponse(
+                existed=write.existed,
+                consistency_token=token,
+                had_no_expiry=write.count > MAX_TTL / 2,
+            )
     return pb.DeleteResponse(existed=write.existed, consistency_token=token)
 
 

@@ -29,7 +29,7 @@ def carry_out(store: Store, write: Write, position: int, now: float) -> Entry | 
         if not (write.record.no_store or was_deleted_since_miss(store, write, now)):
             write.count, new = write.delta, store.entry_of(write.record, 0, position, now, now)
     elif write.operation == "touch":
-        ttl = store.freshness.ttl(write.record)
+        ttl, write.count = store.freshness.ttl(write.record), int(entry.fresh_until - now)
         store.freshness.note_ttl(ttl)
         new = replace(entry, position=position, fresh_until=now + ttl, recheck_at=now + ttl)
     elif write.operation == "increment":

@@ -1,4 +1,5 @@
--- Carries out Add, Increment, Touch and Delete. Each reply is {outcome, existed, a counter's value}.
+-- Carries out Add, Increment, Touch and Delete. Each reply is {outcome, existed, count}, where
+-- the count is a counter's value, or the seconds that a touched key had left.
 -- The marks may be on another server, so the sidecar says from which position on a copy and an
 -- original are alive, given their tags. If a value has other tags than it has judged, the reply is
 -- {RETRY, their bytes, the tags}.
@@ -95,7 +96,7 @@ local function write_values(first_key, at, unheard)
         change.version, change.has_value = version, true
       end
       replace(key, fields, change, {'1m' .. schema, meta}, keep_until)
-      return {change.is_unlogged and UNCHANGED or STORED, 1}
+      return {change.is_unlogged and UNCHANGED or STORED, 1, math.floor((value.fresh_until - now) / 1000)}
     elseif value then
       local outcome, new_record, number = increment(key, value, delta, tonumber(name_crc))
       if new_record then
