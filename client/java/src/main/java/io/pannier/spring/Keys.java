@@ -57,8 +57,9 @@ final class Keys {
   }
 
   private static String spell(Object key) {
-    if (key instanceof String text) {
-      return text;
+    // The conversion service would spell these numbers the same, but more slowly.
+    if (key instanceof String || key instanceof Long || key instanceof Integer) {
+      return key.toString();
     }
     if (CONVERSIONS.canConvert(TypeDescriptor.forObject(key), TEXT)) {
       try {
