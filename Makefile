@@ -61,7 +61,7 @@ image-test: $(VENV)/.dev
 
 clean:
 	rm -rf $(VENV) build dist node_modules client/node/dist client/node/node_modules client/node/test/node_modules
-	rm -rf client/java/target
+	rm -rf client/node/test/keyv6/node_modules client/java/target
 
 $(VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pannier needs Python 3.11 or later: try make PYTHON=python3.12")'

@@ -15,10 +15,11 @@ from tests.cli.shell import call
         (["--django"], "user:7", ":1:user:7"),
         (["--django-prefix", "shop:2"], "é" * 300, shorten("shop:2:" + "é" * 300)),
         (["--keyv", "app"], "k" * 300, "app:" + "k" * 300),
+        (["--keyv", "app"], "k", "app::k"),
         (["--spring", "products"], "7", "products::7"),
         ([], "k" * 1511, shorten("k" * 1511)),
     ],
-    ids=["django", "shortened", "long", "spring", "too long"],
+    ids=["django", "shortened", "long", "keyv 6", "spring", "too long"],
 )
 async def test_a_key_is_found_and_removed(world, options, name, stored):
     sidecar = await world.sidecar()

@@ -342,7 +342,7 @@ async def test_an_operator_finds_keyvs_keys_and_why_they_are_absent(world, redis
     for reason in ("max_value_bytes", "deleted_since_miss"):
         assert await sidecar.metric("cache_not_cached_total", reason=reason) == 1
     # Keyv 6 puts two colons after its namespace.
-    options = "--keyv", "app:" if "keyv6" in keyv else "app"
+    options = "--keyv", "app"
     assert b"max_value_bytes" in (await call(sidecar, "inspect", *options, "large")).stdout
     assert b"had missed it" in (await call(sidecar, "inspect", *options, "raced")).stdout
     assert (await call(sidecar, "inspect", *options, long)).returncode == 0

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     with open_channel(args) as channel:
         admin = admin_pb2_grpc.AdminServiceStub(channel)
         found = [facts_of(admin.Inspect(request, timeout=args.timeout)) for request in requests]
-    # Of a long key's two spellings, take the one that more is known of.
+    # Of the key's spellings, take the one that more is known of.
     facts = max(found, key=lambda each: (bool(each["l1"] or each["l2"]), bool(each["reasons"])))
     print(json.dumps(facts) if args.json else "\n".join(map(printable, _lines(facts))))
     if facts["l1"] or facts["l2"]:

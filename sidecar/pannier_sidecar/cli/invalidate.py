@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     min_versions = {name: least for key, least in args.min_version for name in spellings(args, key)}
     named = [name for key in args.keys for name in spellings(args, key)]
     keys = list(dict.fromkeys([*named, *min_versions]))
-    if args.key_prefix and (args.tag or args.all):
+    if args.key_prefixes and (args.tag or args.all):
         raise CommandError("an adapter's option names keys, and would not narrow --tag or --all")
     if not (keys or args.tag or args.all):
         raise CommandError("name a key, a --tag or --all")

@@ -14,34 +14,39 @@ def add_adapter_options(parser: argparse.ArgumentParser) -> None:
     options = group.add_mutually_exclusive_group()
     options.add_argument(
         "--django",
-        dest="key_prefix",
+        dest="key_prefixes",
         action="store_const",
-        const=":1:",
+        const=[":1:"],
         help="in Django's cache, with no KEY_PREFIX and VERSION 1",
     )
     for flag, metavar, spell, what in (
         ("--django-prefix", "PREFIX:VERSION", _django, "in Django's cache, with these settings"),
-        ("--keyv", "NAMESPACE", lambda name: f"{text(name)}:", "in this namespace of Keyv's"),
-        ("--spring", "CACHE", lambda name: f"{text(name)}::", "in this cache of Spring's"),
+        ("--keyv", "NAMESPACE", _keyv, "in this namespace of Keyv's"),
+        ("--spring", "CACHE", lambda name: [f"{text(name)}::"], "in this cache of Spring's"),
     ):
-        options.add_argument(flag, dest="key_prefix", type=spell, metavar=metavar, help=what)
+        options.add_argument(flag, dest="key_prefixes", type=spell, metavar=metavar, help=what)
 
 
 def spellings(args: argparse.Namespace, key: str) -> list[str]:
-    """The key with its adapter's prefix, if the sidecar takes that, and then its shortened form."""
-    name = (args.key_prefix or "") + key
-    if len(name) <= LONGEST_WHOLE_KEY:
-        return [name]
+    """The key with each prefix that its adapter may give it, whole and shortened."""
+    names = [prefix + key for prefix in args.key_prefixes or [""]]
+    if not (long := [name for name in names if len(name) > LONGEST_WHOLE_KEY]):
+        return names
     from pannier.keys import shorten
     from pannier.v1 import cache_pb2
     from pannier_sidecar.cli.connection import connect
 
     with connect(args) as sidecar:
         most = sidecar.Describe(cache_pb2.DescribeRequest(), timeout=args.timeout).max_key_bytes
-    return [name, shorten(name)] if len(name.encode()) <= most else [shorten(name)]
+    return [name for name in names if len(name.encode()) <= most] + [*map(shorten, long)]
 
 
-def _django(argument: str) -> str:
+def _keyv(namespace: str) -> list[str]:
+    """Keyv 5 puts one colon after its namespace, and Keyv 6 two."""
+    return [f"{text(namespace)}:", f"{namespace}::"]
+
+
+def _django(argument: str) -> list[str]:
     if not re.fullmatch(r".*:-?[0-9]+", text(argument), re.DOTALL):
         raise argparse.ArgumentTypeError("must be PREFIX:VERSION, such as shop:1")
-    return f"{argument}:"
+    return [f"{argument}:"]
