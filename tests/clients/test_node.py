@@ -287,6 +287,26 @@ async def test_in_an_outage_keyv_misses_and_its_writes_end_the_old_values(
     assert warnings.count("Keyv: a read failed") == warnings.count("Keyv: a write failed") == 1
 
 
+async def test_a_keyv_write_in_an_outage_ends_what_0_2_0_stored(world, redis, socket):
+    neighbour = await world.sidecar(redis)
+    for key in ("app:set", "app:deleted", "app:untouched"):
+        record = {"value": b'{"value":"old"}'}
+        await neighbour.call("Set", key=key, record=record, authoritative=True)
+    code = """
+        keyv.useKeyPrefix = false;
+        await keyv.set("set", "new");
+        await keyv.delete("deleted");
+        await pause();
+        while (!(await keyv.get("untouched")));
+        assert.deepEqual(await keyv.getMany(["set", "deleted"]), [undefined, undefined]);
+    """
+    async with script(KEYV % "keyv" + code, socket) as program:
+        await program.paused()
+        await world.sidecar(redis, listen=[socket])
+        program.resume()
+        await program.output()
+
+
 @pytest.mark.parametrize(
     "code",
     [

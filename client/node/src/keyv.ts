@@ -156,12 +156,15 @@ export class KeyvPannier extends EventEmitter {
 
   async #getFormer({ formerKey }: Place): Promise<string | undefined> {
     if (!formerKey) return undefined;
-    return textOf(await this.#originals.peek(formerKey));
+    return textOf((await this.#originals.peek(formerKey))?.value);
   }
 
-  async #deleteFormer(place: Place): Promise<boolean> {
-    if (!place.formerKey || (await this.#getFormer(place)) === undefined) return false;
-    return this.#originals.delete(place.formerKey);
+  /** Deletes what 0.2.0 stored. If that cannot be read, it may be there, and must not come back. */
+  async #deleteFormer({ formerKey }: Place): Promise<boolean> {
+    if (!formerKey) return false;
+    const reply = await this.#originals.peek(formerKey);
+    if (reply && textOf(reply.value) === undefined) return false;
+    return this.#originals.delete(formerKey);
   }
 
   /** Tells of a failure that fails no call. */

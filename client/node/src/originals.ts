@@ -26,6 +26,8 @@ const MISS_MS = 60_000;
 const ALL = "";
 
 type Value = Uint8Array | undefined;
+/** A key that could not be read has no reply. */
+type Reply = { value?: Value; missedAt?: bigint } | undefined;
 type Send = (patience: Patience, limits: Limits) => Promise<boolean>;
 
 interface Writing {
@@ -34,6 +36,12 @@ interface Writing {
   readonly turn: Promise<void>;
   /** Resolves when it and the key's earlier writes have ended. */
   readonly done: Promise<void>;
+}
+
+interface Reading {
+  readonly replies: Promise<Reply[]>;
+  /** Those of its keys whose delete or clear was begun while it was under way. */
+  readonly removed: Set<string>;
 }
 
 /** The keys that one read missed, until each is written or forgotten. */
@@ -58,6 +66,8 @@ export class Originals {
   readonly #report: (what: string, error: Error) => void;
   /** Each key's last write that is under way. Later calls see it, as on one Redis connection. */
   readonly #writing = new Map<string, Writing>();
+  /** Each key's reads that are under way. Later writes wait for them. */
+  readonly #reading = new Map<string, Set<Reading>>();
 
   /** `report` hears of each failure that fails no call. */
   constructor(context: Context, namespace: string, report: (what: string, error: Error) => void) {
@@ -70,12 +80,18 @@ export class Originals {
 
   /** Reads keys, and remembers the misses. `tagsOf` gives the tags that a key would have. */
   async get(keys: string[], tagsOf: (index: number) => string[]): Promise<Value[]> {
-    const replies = await this.#read(keys);
+    const removed = new Set<string>();
+    const replies = await this.#read(keys, removed);
+    // Such a removal may be the caller's own, and precedes its load. So the miss counts from then.
+    const again = [...removed];
+    const later = again.length ? await this.#read(again) : [];
+    const laterByKey = new Map(again.map((key, index) => [key, later[index]]));
     const misses: Misses["byKey"] = new Map();
     const found = keys.map((key, index) => {
       const reply = replies[index];
       if (reply) this.#takeMiss(key);
-      if (reply?.missedAt) misses.set(key, { missedAt: reply.missedAt, tags: tagsOf(index) });
+      const missedAt = reply?.missedAt && (laterByKey.get(key) ?? reply).missedAt;
+      if (missedAt) misses.set(key, { missedAt, tags: tagsOf(index) });
       return reply?.value;
     });
     if (misses.size) addNote(new Misses(this, misses));
@@ -83,8 +99,8 @@ export class Originals {
   }
 
   /** Reads a key that the caller did not ask for, so its miss is not remembered. */
-  async peek(key: string): Promise<Value> {
-    return (await this.#read([key]))[0]?.value;
+  async peek(key: string): Promise<Reply> {
+    return (await this.#read([key]))[0];
   }
 
   /** Gives false if the value is too large, or may not have reached Redis. */
@@ -138,8 +154,24 @@ export class Originals {
     this.#context.resender.warnOfUnsent("disconnecting");
   }
 
-  /** A key that could not be read has no reply. */
-  async #read(keys: string[]): Promise<({ value?: Value; missedAt?: bigint } | undefined)[]> {
+  /** Reads keys, and holds back their later writes until it has ended. */
+  async #read(keys: string[], removed = new Set<string>()): Promise<Reply[]> {
+    const reading = { replies: this.#readInTurn(keys), removed };
+    for (const key of keys) {
+      this.#reading.set(key, (this.#reading.get(key) ?? new Set()).add(reading));
+    }
+    try {
+      return await reading.replies;
+    } finally {
+      for (const key of keys) {
+        const readings = this.#reading.get(key);
+        readings?.delete(reading);
+        if (!readings?.size) this.#reading.delete(key);
+      }
+    }
+  }
+
+  async #readInTurn(keys: string[]): Promise<Reply[]> {
     if (this.#writing.size) {
       await Promise.all([ALL, ...keys].map((key) => this.#writing.get(key)?.done));
     }
@@ -189,11 +221,17 @@ export class Originals {
   #write(write: "set" | "delete" | "clear", name: string, send: Send): Promise<boolean> {
     const key = write === "clear" ? ALL : name;
     const last = this.#writing.get(key);
-    const turn = Promise.all(
+    const earlier: (Promise<unknown> | undefined)[] =
       write === "clear"
         ? [...this.#writing.values()].map(({ done }) => done)
-        : [write === "set" && last?.isSet ? last.turn : last?.done, this.#writing.get(ALL)?.done],
-    ).then(() => {});
+        : [write === "set" && last?.isSet ? last.turn : last?.done, this.#writing.get(ALL)?.done];
+    for (const each of write === "clear" ? this.#reading.keys() : [key]) {
+      for (const { replies, removed } of this.#reading.get(each) ?? []) {
+        earlier.push(replies);
+        if (write !== "set") removed.add(each);
+      }
+    }
+    const turn = Promise.allSettled(earlier).then(() => {});
     const kind = write === "clear" ? "tag" : "key";
     const sending = this.#sendOrKeep({ namespace: this.#namespace, kind, name }, turn, send);
     const done = Promise.allSettled([last?.done, sending]).then(() => {

@@ -239,6 +239,28 @@ describe.for([5, 6])("Keyv %i", (major) => {
     expect(await keyv.deleteMany([key, newKey()])).toEqual(major === 5 ? true : [true, false]);
   });
 
+  test("a read does not see the writes that were begun after it", async () => {
+    const [keyv, store, key] = [keyvOn(major), storeOn(), newKey()];
+    await keyv.set(key, "old");
+    expect(await Promise.all([keyv.get(key), keyv.set(key, "new")])).toEqual(["old", true]);
+    const calls = [store.set(key, "a"), store.get(key), store.set(key, "b"), store.get(key)];
+    expect(await Promise.all([...calls, store.clear()])).toEqual([true, "a", true, "b", undefined]);
+  });
+
+  test.each(["delete", "clear"] as const)(
+    "a %s beside a miss does not refuse the next set, but a later delete does",
+    async (removal) => {
+      const keyv = keyvOn(major);
+      for (let round = 0; round < 20; round++) {
+        const [key, isDeletedLater] = [newKey(), round % 2 === 1];
+        await Promise.all([keyv.get(key), keyv[removal](key)]);
+        if (isDeletedLater) await deleteElsewhere(key);
+        await keyv.set(key, "new");
+        expect(await keyv.get(key)).toBe(isDeletedLater ? undefined : "new");
+      }
+    },
+  );
+
   test.each([2 << 20, 20 << 20])("a value of %i bytes removes the old one", async (bytes) => {
     const [keyv, key, warning] = [keyvOn(major), newKey(), nextWarning()];
     await keyv.set(key, "old");
