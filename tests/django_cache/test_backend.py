@@ -16,6 +16,7 @@ from django.core.cache import CacheKeyWarning, caches
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import request_finished
 from django.http import HttpResponse
+from django.middleware.cache import CacheMiddleware
 from django.test import RequestFactory, override_settings
 from django.views.decorators.cache import cache_page
 from django.views.decorators.vary import vary_on_headers
@@ -207,6 +208,39 @@ def test_a_page_that_was_rendered_before_a_clear_is_not_served(fleet, cache, oth
     with override_settings(CACHES={"default": backend}, ALLOWED_HOSTS=["*"]):
         assert isinstance(caches["default"], PannierCache)
         assert [get(each) for each in ["en", "fr", "en", "en"]] == [b"old", *[b"new"] * 3]
+
+
+@pytest.mark.parametrize("twist", ["site-wide cache", "many misses", "a large batch"])
+def test_a_page_stays_a_copy(fleet, cache, other, twist, monkeypatch):
+    monkeypatch.setattr(misses, "MAX_NAMES", 3)
+    texts = iter(["old", "new"])
+
+    @cache_page(60)
+    def view(request):
+        if twist == "many misses":
+            assert not any(map(cache.get, "abcd"))
+        elif twist == "a large batch":
+            assert not cache.get_many("abcd")
+        if (text := next(texts)) == "old":
+            elsewhere(other.clear)
+        return HttpResponse(text)
+
+    backend = {"BACKEND": "pannier.django.PannierCache", "LOCATION": fleet[0].address}
+    with override_settings(CACHES={"default": backend}, ALLOWED_HOSTS=["*"]):
+        site = CacheMiddleware(view) if twist == "site-wide cache" else view
+        pages = [site(RequestFactory().get("/")).content for _ in range(3)]
+    assert pages == [b"old", b"new", b"new"]
+
+
+def test_the_site_wide_cache_has_the_last_word_on_what_a_page_varies_by(fleet, cache):
+    view = cache_page(60)(lambda request: HttpResponse(request.headers["Cookie"]))
+    backend = {"BACKEND": "pannier.django.PannierCache", "LOCATION": fleet[0].address}
+    with override_settings(CACHES={"default": backend}, ALLOWED_HOSTS=["*"]):
+        site = CacheMiddleware(vary_on_headers("Cookie")(view))
+        for user in ["ann", "bob", "ann"]:
+            assert (
+                site(RequestFactory().get("/", headers={"Cookie": user})).content == user.encode()
+            )
 
 
 async def test_async_methods_start_no_thread_and_count_atomically(cache, other):

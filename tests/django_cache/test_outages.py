@@ -10,7 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.contrib.sessions.backends import cache as cache_sessions
 from django.core.cache.utils import make_template_fragment_key
-from django.test import override_settings
+from django.http import HttpResponse
+from django.middleware.cache import CacheMiddleware
+from django.test import RequestFactory, override_settings
+from django.views.decorators.cache import cache_page
 
 import pannier
 from pannier import backlog
@@ -155,6 +158,17 @@ def test_a_write_raises_when_no_more_invalidations_can_be_kept(sidecar, monkeypa
             getattr(cache, method)(*args)
     sidecar.start()
     assert cache.get_many([*"abc", "copy"]) == {"c": 1, "copy": 1}
+
+
+def test_a_page_that_is_cached_twice_keeps_no_invalidation(sidecar, monkeypatch):
+    """Both `cache_page` and the site-wide cache set it, after what is one miss to the backend."""
+    monkeypatch.setattr(backlog, "MAX_BYTES", 0)
+    backend = {"BACKEND": "pannier.django.PannierCache", "LOCATION": sidecar.address}
+    backend["OPTIONS"] = {"connect_wait": 0}
+    sidecar.stop()
+    with override_settings(CACHES={"default": backend}, ALLOWED_HOSTS=["*"]):
+        site = CacheMiddleware(cache_page(60)(lambda request: HttpResponse("page")))
+        assert site(RequestFactory().get("/")).content == b"page"
 
 
 JOB = """

@@ -1,5 +1,6 @@
 """PannierCache inside Django's transactions."""
 
+import asyncio
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,6 +12,7 @@ from django.db import DatabaseError, IntegrityError, transaction
 from django.test import TestCase
 
 from pannier.django import PannierCache, store
+from tests.support.waiting import eventually
 from tests.transactions.support import Django, elsewhere, rolled_back
 
 # What Django sets under this after a miss is a copy.
@@ -61,6 +63,25 @@ def test_a_copy_waits_for_the_commit_but_its_caller_sees_it(app, cache, read, ca
         assert read() == cache.get(KEY) == cache.get_many([KEY])[KEY] == read(pytest.fail) == 2
         assert cached() is None
     assert cached() == 2
+
+
+def test_a_copy_that_waits_for_the_commit_still_expires(app, cache, read, cached, monkeypatch):
+    with app.transaction():
+        app.reprice(2)
+        assert read() == 2
+        later = store.monotonic() + cache.default_timeout
+        monkeypatch.setattr(store, "monotonic", lambda: later)
+        assert cache.get_many([KEY]) == {}
+    assert cached() is None
+
+
+def test_a_copy_s_timeout_runs_while_it_waits(app, cache, cached, monkeypatch):
+    with app.transaction():
+        app.reprice(2)
+        assert cache.get_or_set(KEY, app.price, 3600) == 2
+        later = store.monotonic() + 3599.5
+        monkeypatch.setattr(store, "monotonic", lambda: later)
+    asyncio.run(eventually(lambda: cached() is None))
 
 
 def test_a_copy_is_cached_at_once_by_a_transaction_that_only_reads(app, read, cached):

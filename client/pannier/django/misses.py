@@ -5,7 +5,7 @@ replaced and never changed in place. What it takes is gone for both, so a miss c
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
 from time import monotonic
@@ -17,7 +17,7 @@ T = TypeVar("T")
 Name: TypeAlias = tuple[str, str]
 """A scope, which stands for one namespace of one sidecar, and a key in it."""
 
-# The newest are kept, and always all of one `get_many`.
+# The newest are kept, and always all of one `get_many`. Those of copies have room of their own.
 MAX_NAMES = 1000
 # A write that comes later than this is not taken for the answer to the miss.
 LIFETIME_SECONDS = 60
@@ -60,9 +60,15 @@ class Miss(NamedTuple):
     """Only for a key that Django fills with a copy."""
     remembered_at: float
 
+    @property
+    def is_recent(self) -> bool:
+        return monotonic() - self.remembered_at < LIFETIME_SECONDS
+
 
 class Memory(Generic[T]):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_spared: Callable[[T], bool] = lambda _: False) -> None:
+        """is_spared: whether an item stays when newer ones would crowd it out."""
+        self._is_spared = is_spared
         # Each list holds one item, until some task takes it.
         self._table: ContextVar[Mapping[Name, list[T]]] = ContextVar(name, default={})  # noqa: B039
         self.table = self._table.get
@@ -72,9 +78,12 @@ class Memory(Generic[T]):
         for name, item in items.items():
             table.pop(name, []).clear()
             table[name] = [item]
-        for _ in range(len(table) - max(MAX_NAMES, len(items))):
-            del table[next(iter(table))]
-        self._table.set(table)
+        spared: dict[Name, list[T]] = {}
+        while len(table) > max(MAX_NAMES, len(items)):
+            held = table.pop(name := next(iter(table)))
+            if len(spared) < MAX_NAMES and any(map(self._is_spared, held)):
+                spared[name] = held
+        self._table.set(spared | table if spared else table)
 
     def take(self, name: Name) -> T | None:
         try:
@@ -91,13 +100,14 @@ class Memory(Generic[T]):
         self._table.set({})
 
 
-missed: Memory[Miss] = Memory("missed")
+# A page must stay a copy, however many other keys are missed while it is rendered.
+missed: Memory[Miss] = Memory("missed", lambda miss: miss.load is not None and miss.is_recent)
 added: Memory[bool] = Memory("added")
 
 
 def take_recent(name: Name) -> Miss | None:
     miss = missed.take(name)
-    return miss if miss and monotonic() - miss.remembered_at < LIFETIME_SECONDS else None
+    return miss if miss and miss.is_recent else None
 
 
 def forget_all(**_: object) -> None:

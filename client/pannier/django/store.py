@@ -68,8 +68,18 @@ class Key(NamedTuple):
 
 class _Copy(NamedTuple):
     value: bytes
-    ttl: float
+    expires_at: float
+    """Its timeout runs also while it waits for a commit."""
     load: Load
+
+    @property
+    def has_expired(self) -> bool:
+        return monotonic() >= self.expires_at
+
+    @property
+    def ttl(self) -> float:
+        """The time that is left. The API takes no less than a millisecond."""
+        return max(self.expires_at - monotonic(), 0.001)
 
 
 @dataclass
@@ -89,10 +99,10 @@ class _AtCommit:
         try:
             if self.is_deleted:
                 finish(self.store.remove([self.key]))
-            elif self.copy is not None:
+            elif self.copy and not self.copy.has_expired:
                 finish(self.store.fill(self.key, self.copy, is_writer=True))
             else:
-                # The copy that was undone would have replaced any that was made of the old rows.
+                # The copy that is gone would have replaced any that was made of the old rows.
                 finish(self.store.remove([self.key], copies_only=True))
         except PannierError as error:
             self.store.warn(error)
@@ -183,7 +193,7 @@ class Store(Tolerant):
         if value is None:
             value = await self._link.runtime.resolve(default())
         elif has_loaded and load.view.is_dirty:
-            await self.fill(key, _Copy(value, ttl, load))
+            await self.fill(key, _Copy(value, monotonic() + ttl, load))
         return value
 
     async def set(self, key: Key, value: bytes, ttl: float) -> bool:
@@ -193,7 +203,7 @@ class Store(Tolerant):
             return True
         miss = self._take_miss(key)
         if miss and miss.load:
-            return await self.fill(key, _Copy(value, ttl, miss.load))
+            return await self.fill(key, _Copy(value, monotonic() + ttl, miss.load))
         self._drop_held(key.name)
         try:
             return await self._set_original(key, value, ttl, miss.missed_at if miss else 0)
@@ -272,8 +282,8 @@ class Store(Tolerant):
             self._drop_held(key.name)
             missed.take((self.scope, key.name))
             existed = await self._delete(key.name) or was_held
-        elif pending and pending.copy:
-            pending.copy = pending.copy._replace(ttl=ttl)
+        elif pending and (held := self._held(key.name)):
+            pending.copy = held._replace(expires_at=monotonic() + ttl)
             return True
         else:
             request = pb.TouchRequest(namespace=self.name, key=key.name)
@@ -364,13 +374,19 @@ class Store(Tolerant):
             missed.remember(misses)
 
     def _take_miss(self, key: Key) -> Miss | None:
-        """Django looks up no page whose headers it missed. It sets the headers, then the page."""
-        miss, next_page = take_recent((self.scope, key.name)), (f"{self.scope} next page", "")
+        """The miss that this write answers, if any."""
+        name, next_page = (self.scope, key.name), (f"{self.scope} next page", "")
+        miss = take_recent(name)
+        # Django looks up no page whose headers it missed. It sets the headers, then the page.
         if miss and key.given.startswith(PAGE_HEADERS):
             missed.remember({next_page: miss})
         elif key.given.startswith(PAGE):
             of_headers = take_recent(next_page)
-            return miss or of_headers
+            miss = miss or of_headers
+        if miss and miss.load and key.given.startswith((PAGE_HEADERS, PAGE)):
+            # The site-wide cache sets the same keys after `cache_page`, with all that the page
+            # varies by. That write must replace this one, unless the key was deleted or unread.
+            missed.remember({name: miss._replace(load=None) if miss.missed_at else miss})
         return miss
 
     async def _set_original(self, key: Key, value: bytes, ttl: float, missed_at: int) -> bool:
@@ -435,7 +451,8 @@ class Store(Tolerant):
         return None
 
     def _held(self, name: str) -> _Copy | None:
-        return pending.copy if (pending := self._pending(name)) else None
+        copy = pending.copy if (pending := self._pending(name)) else None
+        return None if copy is None or copy.has_expired else copy
 
     def _drop_held(self, name: str) -> None:
         if pending := self._pending(name):
