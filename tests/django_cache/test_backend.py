@@ -352,7 +352,13 @@ class Json:
     dumps, loads = staticmethod(json.dumps), staticmethod(json.loads)
 
 
-@pytest.mark.parametrize("kind", [Json, Json(), "django.core.cache.backends.redis.RedisSerializer"])
+class Buffered(Json):
+    dumps = staticmethod(lambda value: memoryview(json.dumps(value).encode()))
+
+
+@pytest.mark.parametrize(
+    "kind", [Json, Json(), Buffered, "django.core.cache.backends.redis.RedisSerializer"]
+)
 def test_redis_cache_s_serializers_work(fleet, kind):
     cache = cache_at(fleet[0].address, serializer=kind)
     cache.set_many({"a": {"b": "é"}, "count": 1})

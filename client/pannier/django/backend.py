@@ -270,7 +270,8 @@ def _codec_of(serializer: Any) -> tuple[Callable[[Any], bytes], Callable[[bytes]
 
     def dumps(value: Any) -> bytes:
         data = serializer.dumps(value)
-        return data if isinstance(data, bytes) else str(data).encode()
+        is_binary = isinstance(data, bytes | bytearray | memoryview)
+        return bytes(data) if is_binary else str(data).encode()
 
     return dumps, serializer.loads
 
