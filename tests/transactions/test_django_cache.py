@@ -11,7 +11,7 @@ from django.core.cache.utils import make_template_fragment_key
 from django.db import DatabaseError, IntegrityError, transaction
 from django.test import TestCase
 
-from pannier.django import PannierCache, store
+from pannier.django import PannierCache, misses, store
 from tests.support.waiting import eventually
 from tests.transactions.support import Django, elsewhere, rolled_back
 
@@ -55,6 +55,31 @@ def read(request, cache, app):
 @pytest.fixture
 def cached(cache):
     return lambda: elsewhere(cache.get, KEY)
+
+
+def test_a_copy_that_takes_over_a_minute_is_still_a_copy(app, cache, cached, monkeypatch):
+    monkeypatch.setattr(misses, "LIFETIME_SECONDS", 0)
+    monkeypatch.setattr(store, "LIFETIME_SECONDS", 0)
+    assert cache.get(KEY) is None
+    elsewhere(cache.clear)
+    cache.set(KEY, "old")
+    assert cached() is None
+    assert cache.get(KEY) is None
+    with rolled_back(app.transaction()):
+        app.reprice(2)
+        cache.set(KEY, "rolled back")
+    assert cached() is None
+    assert get_query_set(cache, lambda: "slow") == cached() == "slow"
+
+
+def test_counting_in_a_held_copy_does_not_undo_a_delete(app, cache, cached):
+    with app.transaction():
+        app.reprice(2)
+        cache.get_or_set(KEY, 5)
+        elsewhere(cache.delete, KEY)
+        with pytest.raises(ValueError, match="not found"):
+            cache.incr(KEY)
+    assert cached() is None
 
 
 def test_a_copy_waits_for_the_commit_but_its_caller_sees_it(app, cache, read, cached):

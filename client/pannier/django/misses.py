@@ -105,9 +105,12 @@ missed: Memory[Miss] = Memory("missed", lambda miss: miss.load is not None and m
 added: Memory[bool] = Memory("added")
 
 
-def take_recent(name: Name) -> Miss | None:
+def take_for_write(name: Name) -> Miss | None:
+    """Forgets a miss, and returns it if it counts. A copy stays one, however long it takes."""
     miss = missed.take(name)
-    return miss if miss and miss.is_recent else None
+    if miss is None or miss.is_recent:
+        return miss
+    return miss._replace(missed_at=0) if miss.load else None
 
 
 def forget_all(**_: object) -> None:

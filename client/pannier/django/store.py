@@ -16,14 +16,14 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
-from pannier.django.misses import LIFETIME_SECONDS, Load, Miss, added, missed, take_recent
+from pannier.django.misses import LIFETIME_SECONDS, Load, Miss, added, missed, take_for_write
 from pannier.django.tolerant import Tolerant
 from pannier.django.transactions import joined_transactions, open_transactions
 from pannier.errors import InvalidRequest, PannierError, Unavailable
 from pannier.io.runtime import finish
 from pannier.link import SidecarLink, time_until
 from pannier.reading import FAILED, FOUND, Replies, options_of
-from pannier.transactions import joined
+from pannier.transactions import View, joined
 from pannier.v1 import cache_pb2 as pb
 from pannier.values import FOREVER, Record
 from pannier.writing import expiry_of
@@ -203,6 +203,8 @@ class Store(Tolerant):
             return True
         miss = self._take_miss(key)
         if miss and miss.load:
+            if not miss.is_recent and View().is_dirty:
+                return True  # Its load no longer records transactions, so it cannot wait for this.
             return await self.fill(key, _Copy(value, monotonic() + ttl, miss.load))
         self._drop_held(key.name)
         try:
@@ -220,7 +222,8 @@ class Store(Tolerant):
         if view.is_dirty:
             if dirty := next((each for each in transactions if each.is_dirty), None):
                 pending = self._pending(key.name) or _AtCommit(self._blocking, key)
-                self._drop_pending(key.name)
+                if not pending.is_deleted:
+                    self._drop_pending(key.name)
                 pending.copy, dirty.pending[self.scope, key.name] = copy, pending
             else:
                 # It was made of rows that were rolled back, or that another library will commit.
@@ -237,7 +240,7 @@ class Store(Tolerant):
         return False
 
     async def add(self, key: Key, value: bytes, ttl: float) -> bool:
-        miss = take_recent((self.scope, key.name))
+        miss = take_for_write((self.scope, key.name))
         if self._held(key.name):
             return False
         if not (fits := await self._fits(value)):
@@ -262,7 +265,11 @@ class Store(Tolerant):
         """None if there is no such key."""
         if held := self._held(key.name):
             self._drop_held(key.name)
-            await self._add(key.name, held.value, ttl=held.ttl)
+            record = self._encode(Record(held.value, ttl=held.ttl))
+            request = pb.AddRequest(
+                namespace=self.name, key=key.name, record=record, missed_at=held.load.as_of
+            )
+            await self._once("Add", request, None)
         try:
             value = await self._increment(key.name, delta, create=False)
         except InvalidRequest as error:
@@ -376,12 +383,12 @@ class Store(Tolerant):
     def _take_miss(self, key: Key) -> Miss | None:
         """The miss that this write answers, if any."""
         name, next_page = (self.scope, key.name), (f"{self.scope} next page", "")
-        miss = take_recent(name)
+        miss = take_for_write(name)
         # Django looks up no page whose headers it missed. It sets the headers, then the page.
         if miss and key.given.startswith(PAGE_HEADERS):
             missed.remember({next_page: miss})
         elif key.given.startswith(PAGE):
-            of_headers = take_recent(next_page)
+            of_headers = take_for_write(next_page)
             miss = miss or of_headers
         if miss and miss.load and key.given.startswith((PAGE_HEADERS, PAGE)):
             # The site-wide cache sets the same keys after `cache_page`, with all that the page
