@@ -351,10 +351,12 @@ async def test_past_the_bound_a_keyv_write_raises_and_other_values_stay(world, r
 async def test_an_operator_finds_keyvs_keys_and_why_they_are_absent(world, redis, keyv):
     sidecar, long = await world.sidecar(redis), "é" * 800
     code = f"""
+        import {{ AsyncLocalStorage }} from "node:async_hooks";
         await keyv.set({long!r}, "value");
         await keyv.set("large", "x".repeat(2 << 20));
+        const asAnotherCaller = AsyncLocalStorage.snapshot();
         await keyv.get("raced");
-        await keyvOf().delete("raced");
+        await asAnotherCaller(() => keyv.delete("raced"));
         await keyv.set("raced", "old");
     """
     async with script(keyv + code, sidecar.address) as program:

@@ -126,7 +126,7 @@ export class Originals {
 
   /** Gives whether the key is known to have had a value. */
   async delete(key: string): Promise<boolean> {
-    this.#takeMiss(key);
+    for (const { byKey } of this.#callersMisses()) byKey.delete(key);
     return this.#write("delete", key, async (patience) => {
       const request = { namespace: this.#namespace, key };
       return (await this.#context.link.call(methods.delete, request, patience)).existed ?? false;
@@ -134,9 +134,7 @@ export class Originals {
   }
 
   async clear(tag: string): Promise<void> {
-    for (let notes = callersNotes(); notes; notes = notes.older) {
-      const { owner, byKey } = notes.note as Misses;
-      if (owner !== this) continue;
+    for (const { byKey } of this.#callersMisses()) {
       for (const [key, { tags }] of byKey) if (tags.includes(tag)) byKey.delete(key);
     }
     await this.#write("clear", tag, async (patience) => {
@@ -215,6 +213,16 @@ export class Originals {
       misses.byKey.delete(key);
     }
     return missedAt;
+  }
+
+  /** The caller's misses in this namespace, through any store: its own delete ends them all. */
+  *#callersMisses(): Iterable<Misses> {
+    for (let notes = callersNotes(); notes; notes = notes.older) {
+      const misses = notes.note as Misses;
+      // All the clients of one sidecar share a resender.
+      const isSameSidecar = misses.owner.#context.resender === this.#context.resender;
+      if (isSameSidecar && misses.owner.#namespace === this.#namespace) yield misses;
+    }
   }
 
   /** Sends a write in its turn. The sidecar keeps the order of Sets, so those go together. */

@@ -80,7 +80,7 @@ async function redis(major: number): Promise<Backend & { evictions: number }> {
       return own[0];
     };
     const remove = (covers: (key: string) => boolean) => {
-      forget(covers);
+      misses = misses.filter((miss) => !(miss.caller === caller && covers(miss.key)));
       for (const miss of misses) miss.isDeleted ||= covers(miss.key);
     };
     const read = async (key: string) => {

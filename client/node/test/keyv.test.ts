@@ -154,6 +154,17 @@ describe.for([5, 6])("Keyv %i", (major) => {
     expect(await keyv.get(key)).toBeUndefined();
   });
 
+  test.each(["delete", "clear"] as const)(
+    "a set after the caller's own %s through another store is stored",
+    async (removal) => {
+      const [keyv, key] = [keyvOn(major), newKey()];
+      await keyv.get(key);
+      await keyvOn(major)[removal](key);
+      await keyv.set(key, "new");
+      expect(await keyv.get(key)).toBe("new");
+    },
+  );
+
   test("a miss ends after a minute", async () => {
     const [keyv, key] = [keyvOn(major), newKey()];
     await keyv.get(key);
