@@ -108,8 +108,10 @@ async def test_the_packages_own_tests_and_keyvs_suite_pass(world, redis, socket)
     addresses = f"{here.address} {there.address}"
     stock = await world.redis()
     servers = {"PANNIER_TEST_ADDRESSES": addresses, "PANNIER_TEST_STOCK_REDIS": stock.url}
-    async with running(*vitest, "--testTimeout=60000", **servers) as program:
-        await program.output(timeout=300)
+    # The comparison goes last, since it clears the namespace, which holds plain Sets off.
+    for files in (["--exclude", "**/keyv-comparison.test.ts"], ["keyv-comparison"]):
+        async with running(*vitest, "--testTimeout=60000", *files, **servers) as program:
+            await program.output(timeout=300)
 
 
 async def test_it_packs_in_a_fresh_clone_and_runs_its_docs_and_example(world, tmp_path):
