@@ -4,6 +4,7 @@ import io.grpc.ChannelCredentials;
 import java.time.Duration;
 import java.util.Objects;
 import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.function.Function;
 
 /** A client of one sidecar. Make one for the process: it is safe for any number of threads. */
 public final class PannierClient implements AutoCloseable {
@@ -49,9 +50,11 @@ public final class PannierClient implements AutoCloseable {
   }
 
   /** Returns one cache of a framework's adapter. Applications use {@link #namespace} instead. */
-  public <T> StandIn<T> standIn(String namespace, Codec<T> codec, WriteOptions options) {
+  public <T> StandIn<T> standIn(
+      String namespace, Codec<T> codec, Function<String, WriteOptions> optionsOfKey) {
     jobEnd.watch();
-    return new StandIn<>(namespace(namespace, codec), options, link, near, reads, loads, jobEnd);
+    return new StandIn<>(
+        namespace(namespace, codec), optionsOfKey, link, near, reads, loads, jobEnd);
   }
 
   /** Tries for up to two seconds to send the kept invalidations, and closes the connection. */

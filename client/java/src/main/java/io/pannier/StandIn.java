@@ -48,7 +48,7 @@ public final class StandIn<T> {
   private static final String NO_ROOM = "no invalidation was kept, since too many are waiting";
 
   private final Namespace<T> namespace;
-  private final WriteOptions options;
+  private final Function<String, WriteOptions> optionsOfKey;
   private final Link link;
   private final NearCache near;
   private final Reads reads;
@@ -72,14 +72,14 @@ public final class StandIn<T> {
 
   StandIn(
       Namespace<T> namespace,
-      WriteOptions options,
+      Function<String, WriteOptions> optionsOfKey,
       Link link,
       NearCache near,
       Reads reads,
       Loads loads,
       JobEnd jobEnd) {
     this.namespace = namespace;
-    this.options = options;
+    this.optionsOfKey = optionsOfKey;
     this.link = link;
     this.near = near;
     this.reads = reads;
@@ -128,7 +128,7 @@ public final class StandIn<T> {
           return loader.get();
         };
     try {
-      return namespace.getOrLoad(key, options, once).orElse(null);
+      return namespace.getOrLoad(key, optionsOfKey.apply(key), once).orElse(null);
     } catch (Unavailable | DeadlineExceeded | LimitExceeded error) {
       if (hasRun.get()) {
         throw error;
@@ -141,12 +141,14 @@ public final class StandIn<T> {
   /** Like {@link #getOrLoad}, but returns at once. The loader is called on another thread. */
   public CompletableFuture<T> getOrLoadLater(String key, Supplier<CompletableFuture<T>> loader) {
     if (link.target.isOff || RunningLoad.isLoading(keyOf(key))) {
-      return RunningLoad.call(keyOf(key), options, loader);
+      return RunningLoad.call(keyOf(key), optionsOfKey.apply(key), loader);
     }
     Supplier<CompletableFuture<ByteString>> encoding =
         () -> loader.get().thenApply(namespace::encode);
     CompletableFuture<Optional<ByteString>> loaded =
-        earlierWrites(key).thenCompose(unused -> loads.obtainLater(keyOf(key), options, encoding));
+        earlierWrites(key)
+            .thenCompose(
+                unused -> loads.obtainLater(keyOf(key), optionsOfKey.apply(key), encoding));
     return handedOver(loaded).thenApply(value -> namespace.decode(value).orElse(null));
   }
 
@@ -155,7 +157,7 @@ public final class StandIn<T> {
     if (asOf == 0) {
       return;
     }
-    SetRequest request = setOf(key).setRecord(recordOf(value)).setAsOf(asOf).build();
+    SetRequest request = setOf(key).setRecord(recordOf(key, value)).setAsOf(asOf).build();
     write(
         nameOf(key),
         waits,
@@ -171,7 +173,8 @@ public final class StandIn<T> {
   /** Stores an original. If the key was deleted after {@code missedAt}, it is left absent. */
   public void put(String key, T value, long missedAt, boolean waits) {
     SetRequest.Builder original = setOf(key).setAuthoritative(true);
-    SetRequest request = original.clone().setRecord(recordOf(value)).setMissedAt(missedAt).build();
+    SetRequest request =
+        original.clone().setRecord(recordOf(key, value)).setMissedAt(missedAt).build();
     // Unlike an eviction, this is no delete to the other callers that have missed.
     SetRequest removal = original.setRecord(CacheRecord.newBuilder().setNoStore(true)).build();
     change(
@@ -199,7 +202,7 @@ public final class StandIn<T> {
         AddRequest.newBuilder()
             .setNamespace(namespace.name)
             .setKey(key)
-            .setRecord(recordOf(value))
+            .setRecord(recordOf(key, value))
             .setMissedAt(missedAt)
             .build();
     if (link.target.isOff) {
@@ -449,8 +452,8 @@ public final class StandIn<T> {
     return SetRequest.newBuilder().setNamespace(namespace.name).setKey(Names.checked(key));
   }
 
-  private CacheRecord.Builder recordOf(T value) {
-    return options.toRecord().setValue(namespace.encode(value));
+  private CacheRecord.Builder recordOf(String key, T value) {
+    return optionsOfKey.apply(key).toRecord().setValue(namespace.encode(value));
   }
 
   private Key keyOf(String text) {

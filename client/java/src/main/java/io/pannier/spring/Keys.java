@@ -46,12 +46,16 @@ final class Keys {
     return fitted(cache) + SEPARATOR;
   }
 
-  /** Returns the tags of a cache's values. On Redis, clearing "a" also clears "a::b". */
-  static List<String> tagsOf(String cache) {
-    String prefix = cache + SEPARATOR;
+  /**
+   * Returns the tags of a value, given its key from {@link #of}. Redis clears by prefix, so "a" and
+   * "a::b" both clear "a::b::c", whichever of them stored it.
+   */
+  static List<String> tagsOf(String cache, String key) {
+    // A shortened key may have lost the end of its cache's name.
+    String name = key.startsWith(cache + SEPARATOR) ? key : cache + SEPARATOR;
     List<String> tags = new ArrayList<>();
-    for (int end = prefix.indexOf(SEPARATOR); end >= 0; end = prefix.indexOf(SEPARATOR, end + 1)) {
-      tags.add(tagOf(prefix.substring(0, end)));
+    for (int end = name.indexOf(SEPARATOR); end >= 0; end = name.indexOf(SEPARATOR, end + 1)) {
+      tags.add(tagOf(name.substring(0, end)));
     }
     return tags;
   }

@@ -10,8 +10,9 @@ import org.springframework.web.context.request.RequestContextHolder;
 /**
  * The misses of a program's own gets, each kept for the one write that may answer it.
  *
- * <p>A caller is a thread, within one web request. An event loop serves many callers, so its misses
- * are not kept. A write whose miss is not known is simply stored, as on Redis.
+ * <p>A caller is a thread, within one web request or else one transaction. Elsewhere a thread may
+ * run many tasks, so only an annotation's miss counts, and only for an annotation's put. An event
+ * loop's misses are never kept. A write whose miss is not known is simply stored, as on Redis.
  */
 final class Misses {
   static final Duration LIFETIME = Duration.ofMinutes(1);
@@ -22,66 +23,65 @@ final class Misses {
           "org.springframework.web.context.request.RequestContextHolder",
           Misses.class.getClassLoader());
 
-  private static final ThreadLocal<Misses> OF_THREAD = new ThreadLocal<>();
+  /** Each thread's misses, oldest first. */
+  private static final ThreadLocal<Map<Key, Miss>> OF_THREAD =
+      ThreadLocal.withInitial(LinkedHashMap::new);
 
-  private record Miss(long missedAt, long atNanos) {}
+  private record Key(String namespace, String text) {}
 
-  /** Null outside a request. */
-  private final WeakReference<Object> request;
-
-  private final Map<String, Miss> oldestFirst = new LinkedHashMap<>();
-
-  private Misses(Object request) {
-    this.request = request == null ? null : new WeakReference<>(request);
+  /** The scope is the request or transaction of the miss, and null if there was neither. */
+  private record Miss(long missedAt, long atNanos, WeakReference<Object> scope) {
+    boolean isOfCaller() {
+      Object current = currentScope();
+      return current == null
+          ? scope == null && Caller.isAnnotation()
+          : scope != null && scope.refersTo(current);
+    }
   }
 
-  static void remember(String key, long missedAt, long nowNanos) {
+  private final String namespace;
+
+  Misses(String namespace) {
+    this.namespace = namespace;
+  }
+
+  void remember(String key, long missedAt, long nowNanos) {
     if (missedAt == 0 || Caller.isOnEventLoop()) {
       return;
     }
-    Misses misses = ofCaller();
-    if (misses == null) {
-      misses = new Misses(currentRequest());
-      OF_THREAD.set(misses);
+    Object scope = currentScope();
+    if (scope == null && !Caller.isAnnotation()) {
+      return;
     }
-    misses.oldestFirst.put(key, new Miss(missedAt, nowNanos));
-    if (misses.oldestFirst.size() > MOST_PER_THREAD) {
-      misses.oldestFirst.remove(misses.oldestFirst.keySet().iterator().next());
+    Map<Key, Miss> misses = OF_THREAD.get();
+    misses.put(
+        new Key(namespace, key),
+        new Miss(missedAt, nowNanos, scope == null ? null : new WeakReference<>(scope)));
+    if (misses.size() > MOST_PER_THREAD) {
+      misses.remove(misses.keySet().iterator().next());
     }
   }
 
   /** Forgets the caller's miss of a key, and returns its {@code missedAt}, or 0 if it has none. */
-  static long take(String key, long nowNanos) {
-    Misses misses = ofCaller();
-    Miss miss = misses == null ? null : misses.oldestFirst.remove(key);
-    return miss != null && nowNanos - miss.atNanos < LIFETIME.toNanos() ? miss.missedAt : 0;
+  long take(String key, long nowNanos) {
+    Miss miss = OF_THREAD.get().remove(new Key(namespace, key));
+    boolean isRecent = miss != null && nowNanos - miss.atNanos < LIFETIME.toNanos();
+    return isRecent && miss.isOfCaller() ? miss.missedAt : 0;
   }
 
-  static void forget(String key) {
-    Misses misses = OF_THREAD.get();
-    if (misses != null) {
-      misses.oldestFirst.remove(key);
-    }
+  void forget(String key) {
+    OF_THREAD.get().remove(new Key(namespace, key));
   }
 
-  static void forgetAll(String prefix) {
-    Misses misses = OF_THREAD.get();
-    if (misses != null) {
-      misses.oldestFirst.keySet().removeIf(key -> key.startsWith(prefix));
-    }
+  void forgetAll(String prefix) {
+    OF_THREAD
+        .get()
+        .keySet()
+        .removeIf(key -> key.namespace.equals(namespace) && key.text.startsWith(prefix));
   }
 
-  /** Returns null unless the thread has misses from the request that it is serving. */
-  private static Misses ofCaller() {
-    Misses misses = OF_THREAD.get();
-    return misses != null && misses.isOf(currentRequest()) ? misses : null;
-  }
-
-  private boolean isOf(Object current) {
-    return current == null ? request == null : request != null && request.refersTo(current);
-  }
-
-  private static Object currentRequest() {
-    return HAS_REQUESTS ? RequestContextHolder.getRequestAttributes() : null;
+  private static Object currentScope() {
+    Object request = HAS_REQUESTS ? RequestContextHolder.getRequestAttributes() : null;
+    return request != null ? request : Rollbacks.currentTransaction();
   }
 }

@@ -26,13 +26,14 @@ final class PannierCache extends AbstractValueAdaptingCache {
    *
    * @param loading the method that is loading each key in this process, if it returned a future
    */
-  record Shared(String name, StandIn<Object> store, Map<String, String> loading) {}
+  record Shared(String name, StandIn<Object> store, Misses misses, Map<String, String> loading) {}
 
   /** The key is spelled at the miss, since the method may change its arguments. */
   private record Miss(Object key, String text, long asOf) {}
 
   private final String name;
   private final StandIn<Object> store;
+  private final Misses misses;
   private final Map<String, String> loading;
   private final AtomicReference<Miss> annotationsMiss = new AtomicReference<>();
   private volatile boolean isUsed;
@@ -41,6 +42,7 @@ final class PannierCache extends AbstractValueAdaptingCache {
     super(true);
     name = shared.name;
     store = shared.store;
+    misses = shared.misses;
     loading = shared.loading;
   }
 
@@ -70,7 +72,7 @@ final class PannierCache extends AbstractValueAdaptingCache {
       annotationsMiss.set(new Miss(key, text, read.asOf()));
       evictOnRollback(text, () -> read.asOf() != 0);
     } else {
-      Misses.remember(text, read.missedAt(), System.nanoTime());
+      misses.remember(text, read.missedAt(), System.nanoTime());
     }
     return null;
   }
@@ -148,13 +150,13 @@ final class PannierCache extends AbstractValueAdaptingCache {
       store.fill(miss.text, toStoreValue(value), miss.asOf, Caller.mayBlock());
     } else {
       String text = Keys.of(name, key);
-      store.put(text, toStoreValue(value), Misses.take(text, System.nanoTime()), Caller.mayBlock());
+      store.put(text, toStoreValue(value), misses.take(text, System.nanoTime()), Caller.mayBlock());
     }
   }
 
   @Override
   public ValueWrapper putIfAbsent(Object key, Object value) {
-    long missedAt = Misses.take(Keys.of(name, key), System.nanoTime());
+    long missedAt = misses.take(Keys.of(name, key), System.nanoTime());
     return toValueWrapper(store.putIfAbsent(use(key), toStoreValue(value), missedAt));
   }
 
@@ -172,7 +174,7 @@ final class PannierCache extends AbstractValueAdaptingCache {
   @Override
   public void clear() {
     annotationsMiss.set(null);
-    Misses.forgetAll(Keys.tagOf(name));
+    misses.forgetAll(Keys.tagOf(name));
     store.clear(Keys.tagOf(name), Caller.mayBlock());
   }
 
@@ -184,7 +186,7 @@ final class PannierCache extends AbstractValueAdaptingCache {
       annotationsMiss.set(null);
     }
     String text = Keys.of(name, key);
-    Misses.forget(text);
+    misses.forget(text);
     return text;
   }
 

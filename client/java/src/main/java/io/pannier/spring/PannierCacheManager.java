@@ -7,6 +7,7 @@ import java.time.Duration;
 import java.time.temporal.ChronoUnit;
 import java.util.Collection;
 import java.util.Map;
+import java.util.Objects;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import org.springframework.cache.Cache;
@@ -23,8 +24,14 @@ import org.springframework.util.ClassUtils;
 public final class PannierCacheManager implements CacheManager {
   private final PannierClient client;
   private final String namespace;
-  private final Codec<Object> serialization = serialization(ClassUtils.getDefaultClassLoader());
+  private final Map<String, Settings> ownSettings = new ConcurrentHashMap<>();
   private final Map<String, PannierCache.Shared> caches = new ConcurrentHashMap<>();
+
+  private volatile Settings defaults =
+      new Settings(null, serialization(ClassUtils.getDefaultClassLoader()));
+
+  /** A null TTL is the namespace's, and a null codec is the default one. */
+  private record Settings(Duration ttl, Codec<?> codec) {}
 
   /** Uses the namespace "default". */
   public PannierCacheManager(PannierClient client) {
@@ -37,22 +44,30 @@ public final class PannierCacheManager implements CacheManager {
     this.namespace = namespace;
   }
 
-  /** Gives one cache a TTL of its own, in place of the namespace's. Zero or less means none. */
-  public PannierCacheManager withCache(String name, Duration ttl) {
-    return withCache(name, ttl, serialization);
+  /**
+   * Sets the TTL and the codec of every cache that has none of its own, as {@code cacheDefaults}
+   * does. A null TTL is the namespace's, and zero or less means none.
+   */
+  public PannierCacheManager withDefaults(Duration ttl, Codec<?> codec) {
+    defaults = new Settings(ttl, Objects.requireNonNull(codec, "codec"));
+    caches.replaceAll((name, unused) -> open(name));
+    return this;
   }
 
-  /** Also gives it a codec, in place of Java's serialization. A null TTL is the namespace's. */
+  /** Gives one cache a TTL of its own, in place of the default. Zero or less means none. */
+  public PannierCacheManager withCache(String name, Duration ttl) {
+    return withSettings(name, new Settings(ttl, null));
+  }
+
+  /** Also gives it a codec, in place of the default. A null TTL is the namespace's. */
   public PannierCacheManager withCache(String name, Duration ttl, Codec<?> codec) {
-    caches.put(name, open(name, ttl, codec));
-    return this;
+    return withSettings(name, new Settings(ttl, Objects.requireNonNull(codec, "codec")));
   }
 
   /** Returns a new object each time. {@link PannierCache} says why. */
   @Override
   public Cache getCache(String name) {
-    return new PannierCache(
-        caches.computeIfAbsent(name, unused -> open(name, null, serialization)));
+    return new PannierCache(caches.computeIfAbsent(name, this::open));
   }
 
   @Override
@@ -60,12 +75,24 @@ public final class PannierCacheManager implements CacheManager {
     return Set.copyOf(caches.keySet());
   }
 
-  private PannierCache.Shared open(String name, Duration ttl, Codec<?> codec) {
-    boolean neverExpires = ttl != null && (ttl.isZero() || ttl.isNegative());
-    var options =
-        new WriteOptions(Keys.tagsOf(name), neverExpires ? ChronoUnit.FOREVER.getDuration() : ttl);
-    var store = client.standIn(namespace, new NullableCodec(codec), options);
-    return new PannierCache.Shared(name, store, new ConcurrentHashMap<>());
+  private PannierCacheManager withSettings(String name, Settings settings) {
+    ownSettings.put(name, settings);
+    caches.put(name, open(name));
+    return this;
+  }
+
+  private PannierCache.Shared open(String name) {
+    Settings settings = ownSettings.getOrDefault(name, defaults);
+    Codec<?> codec = settings.codec == null ? defaults.codec : settings.codec;
+    boolean neverExpires =
+        settings.ttl != null && (settings.ttl.isZero() || settings.ttl.isNegative());
+    Duration ttl = neverExpires ? ChronoUnit.FOREVER.getDuration() : settings.ttl;
+    var store =
+        client.standIn(
+            namespace,
+            new NullableCodec(codec),
+            key -> new WriteOptions(Keys.tagsOf(name, key), ttl));
+    return new PannierCache.Shared(name, store, new Misses(namespace), new ConcurrentHashMap<>());
   }
 
   /** The application's classes may be out of sight of this library's class loader. */

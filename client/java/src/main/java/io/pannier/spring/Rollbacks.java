@@ -23,6 +23,11 @@ final class Rollbacks {
     }
   }
 
+  /** Returns an object that stands for this thread's transaction, or null if it is in none. */
+  static Object currentTransaction() {
+    return HAS_TRANSACTIONS ? UndoLog.current() : null;
+  }
+
   /** A class of its own, which an application without spring-tx never loads. */
   private static final class UndoLog implements TransactionSynchronization {
     private final List<Runnable> undos = new ArrayList<>();
@@ -35,6 +40,10 @@ final class Rollbacks {
           && !TransactionSynchronizationManager.isCurrentTransactionReadOnly()) {
         ofTransaction().undos.add(undo);
       }
+    }
+
+    static Object current() {
+      return TransactionSynchronizationManager.isSynchronizationActive() ? ofTransaction() : null;
     }
 
     private static UndoLog ofTransaction() {

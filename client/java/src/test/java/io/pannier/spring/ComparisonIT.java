@@ -241,6 +241,11 @@ class ComparisonIT {
       final int number = callers.size();
       final Pod pod = pods.get(number % pods.size());
 
+      /** The first caller is a pool's thread, and each of the others serves one long request. */
+      final boolean isInRequest = number > 0;
+
+      boolean isInTransaction;
+
       /** For each name that it has missed, whether another caller has deleted it since. */
       final Map<String, Boolean> misses = new HashMap<>();
 
@@ -263,6 +268,11 @@ class ComparisonIT {
       List.of("users", otherCache).forEach(name -> pods.get(0).manager.getCache(name).clear());
       settle(pods.get(0), "users", "");
       try {
+        for (Caller caller : callers) {
+          if (caller.isInRequest) {
+            caller.thread.submit(SpringIT::beginRequest).get();
+          }
+        }
         for (int step = 0; step < STEPS; step++) {
           Caller caller = pick(callers);
           caller
@@ -281,8 +291,13 @@ class ComparisonIT {
       var transaction = transactions.getTransaction(null);
       answers.add(caller.number + " begins");
       caller.loadedInTransaction.clear();
+      caller.isInTransaction = true;
       step(caller);
       step(caller);
+      caller.isInTransaction = false;
+      if (!caller.isInRequest) {
+        caller.misses.clear();
+      }
       if (random.nextBoolean()) {
         answers.add(caller.number + " commits");
         transactions.commit(transaction);
@@ -318,7 +333,7 @@ class ComparisonIT {
       switch (call) {
         case GET -> {
           answer = shown(cache.get(key));
-          if (answer.equals("absent")) {
+          if (answer.equals("absent") && (caller.isInRequest || caller.isInTransaction)) {
             caller.misses.put(name, false);
           }
         }

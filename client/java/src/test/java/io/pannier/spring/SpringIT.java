@@ -26,10 +26,14 @@ import java.util.concurrent.Callable;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Executors;
 import java.util.concurrent.atomic.AtomicInteger;
+import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.AutoClose;
 import org.junit.jupiter.api.Test;
 import org.springframework.cache.Cache;
 import org.springframework.cache.CacheManager;
+import org.springframework.cache.support.SimpleCacheManager;
+import org.springframework.cache.transaction.TransactionAwareCacheDecorator;
+import org.springframework.transaction.support.TransactionTemplate;
 import org.springframework.web.context.request.RequestAttributes;
 import org.springframework.web.context.request.RequestContextHolder;
 
@@ -41,6 +45,11 @@ class SpringIT {
   private final List<Find> everyWay = pod.everyWay;
   private final AtomicInteger loads = new AtomicInteger();
   private final String id = unique();
+
+  @AfterEach
+  void endRequest() {
+    RequestContextHolder.resetRequestAttributes();
+  }
 
   @Test
   void afterADeleteAHundredCallsCauseOneLoad() throws Exception {
@@ -120,6 +129,7 @@ class SpringIT {
 
   @Test
   void aPutAfterItsMissAndAnothersEvictionLeavesTheKeyAbsentOnce() throws Exception {
+    beginRequest();
     for (Runnable delete : List.<Runnable>of(() -> cache.evict(id), cache::clear)) {
       cache.evict(id);
       assertNull(cache.get(id));
@@ -150,12 +160,95 @@ class SpringIT {
   }
 
   @Test
+  void aTasksMissDoesNotDropTheNextTasksPut() throws Exception {
+    assertNull(cache.get(id));
+    assertNull(cache.get(id + 2));
+    elsewhere(cache::clear);
+    cache.put(id, "next task's");
+    assertEquals("next task's", cache.get(id, String.class));
+    assertNull(cache.putIfAbsent(id + 2, "next task's"));
+  }
+
+  @Test
+  void aMissCountsOnlyWithinItsTransaction() throws Exception {
+    var transactions = new Transactions();
+    var first = transactions.getTransaction(null);
+    assertNull(cache.get(id));
+    assertNull(cache.get(id + 2));
+    elsewhere(cache::clear);
+    new TransactionAwareCacheDecorator(cache).put(id, "old");
+    transactions.commit(first);
+    new TransactionTemplate(transactions).executeWithoutResult(next -> cache.put(id + 2, "next"));
+    assertNull(cache.get(id));
+    assertEquals("next", cache.get(id + 2, String.class));
+  }
+
+  @Test
+  void anAnnotationIsProtectedOutsideARequestEvenIfItsCacheIsKept() throws Exception {
+    var keeper = new SimpleCacheManager();
+    keeper.setCaches(List.of(cache));
+    keeper.afterPropertiesSet();
+    cache.evict(id);
+    try (var kept = new Pod(keeper)) {
+      kept.users.find(id, () -> elsewhere(() -> cache.evict(id)));
+      assertNull(cache.get(id));
+
+      assertThrows(ArithmeticException.class, () -> kept.users.find(id, () -> 1 / loads.get()));
+      elsewhere(() -> cache.evict(id));
+      cache.put(id, "next task's");
+      assertEquals("next task's", cache.get(id, String.class));
+    }
+  }
+
+  @Test
+  void aMissCountsOnlyInItsNamespace() throws Exception {
+    beginRequest();
+    Cache other = new PannierCacheManager(pod.client, "default").getCache("users");
+    assertNull(cache.get(id));
+    elsewhere(() -> List.of(cache, other).forEach(each -> each.evict(id)));
+    other.put(id, "other's");
+    assertEquals("other's", other.get(id, String.class));
+    other.clear();
+    cache.put(id, "old");
+    assertNull(cache.get(id));
+  }
+
+  @Test
+  void aClearRemovesEveryKeyThatStartsWithItsCachesName() {
+    Cache outer = manager.getCache(id);
+    outer.put("b::c", "put");
+    outer.putIfAbsent("b::" + ":".repeat(2000), "added");
+    outer.get("b::e", () -> "loaded");
+    outer.put("b", "kept");
+    assertEquals("added", outer.get("b::" + ":".repeat(2000), String.class));
+    manager.getCache(id + "::b").clear();
+    List.of("b::c", "b::" + ":".repeat(2000), "b::e").forEach(key -> assertNull(outer.get(key)));
+    assertEquals("kept", outer.get("b", String.class));
+  }
+
+  @Test
+  void defaultsApplyWhereACacheHasNoSettingOfItsOwn() {
+    var custom =
+        new PannierCacheManager(pod.client, "spring")
+            .withCache(id, Duration.ZERO)
+            .withDefaults(Duration.ofMillis(50), Codec.text());
+    custom.getCache(id).put(7, "plain");
+    Cache brief = custom.getCache(id + 2);
+    brief.put(7, "brief");
+    eventually(() -> brief.get(7) == null);
+    assertEquals(
+        Optional.of("plain"), pod.client.namespace("spring", Codec.text()).get(id + "::7"));
+  }
+
+  @Test
   void aMissCountsOnlyWithinAMinute() {
+    beginRequest();
+    var misses = new Misses("spring");
     long minute = Duration.ofMinutes(1).toNanos();
-    Misses.remember(id, 7, 0);
-    assertEquals(7, Misses.take(id, minute - 1));
-    Misses.remember(id, 7, 0);
-    assertEquals(0, Misses.take(id, minute));
+    misses.remember(id, 7, 0);
+    assertEquals(7, misses.take(id, minute - 1));
+    misses.remember(id, 7, 0);
+    assertEquals(0, misses.take(id, minute));
   }
 
   @Test
@@ -252,6 +345,10 @@ class SpringIT {
 
   private static String elsewhere(Runnable call) throws Exception {
     return World.together(1, Executors.callable(call, "then")).get(0);
+  }
+
+  static void beginRequest() {
+    RequestContextHolder.setRequestAttributes(request());
   }
 
   /** Only its identity matters. */
