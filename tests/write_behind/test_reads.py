@@ -79,3 +79,17 @@ async def test_a_new_bloom_filter_knows_the_pending_keys(world, start, ledger, r
 
     await eventually(refuses_made_up_keys)
     assert await sidecar.value("pending") == b"1"
+
+
+async def test_a_read_asks_again_if_a_healthy_redis_hangs_up(world, redis, ledger):
+    proxy = await world.proxy(redis)
+    a = await world.sidecar(proxy, ledger.settings(), behind())
+    ledger.history["the key"].append(b"v")
+    await a.get("another")
+    reply = proxy.hold(b"\r\nthe key\r\n")
+    reading = asyncio.create_task(a.value("the key"))
+    await reply.caught.wait()
+
+    proxy.cut()
+    proxy.restore()
+    assert await reading == b"v"

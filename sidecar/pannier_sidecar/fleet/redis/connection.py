@@ -29,6 +29,7 @@ Row = tuple[list[bytes | None], int]
 OnReplies = Callable[[list[Any]], None]
 Result = TypeVar("Result")
 
+HUNG_UP = "the server closed the connection"
 # Silence is counted in several ticks, so that a pause of this process is not blamed on Redis.
 TICKS_PER_TIMEOUT = 4
 
@@ -195,7 +196,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.close(exc or "the server closed the connection")
+        self.close(exc or HUNG_UP)
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)

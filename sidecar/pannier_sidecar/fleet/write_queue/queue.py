@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from pannier_sidecar.cache.fleet import Unavailable
 from pannier_sidecar.cache.model import CacheError, Code, Record
 from pannier_sidecar.cache.origin import Outdated
 from pannier_sidecar.config.model import Settings
-from pannier_sidecar.fleet.redis.connection import Argument, Refused
+from pannier_sidecar.fleet.redis.connection import HUNG_UP, Argument, Refused
 from pannier_sidecar.fleet.redis.scripts import Script
 from pannier_sidecar.fleet.write_queue.format import decode, encode
 from pannier_sidecar.fleet.write_queue.server import QueueServer
@@ -101,7 +102,13 @@ class WriteQueue:
             raise _full(f"the write would pass write_behind.max_bytes ({self.settings.max_bytes})")
 
     async def pending(self, key: str) -> Record | None:
-        data = await self._run(PEEK, key)
+        try:
+            data = await self._run(PEEK, key)
+        except Unavailable as failure:
+            # A healthy server hangs up too, as each time that a Sentinel sets its role.
+            if not failure.message.endswith(HUNG_UP):
+                raise
+            data = await self._run(PEEK, key)
         return None if data is None else decode(data)
 
     async def pending_keys(self) -> AsyncIterator[list[str]]:
