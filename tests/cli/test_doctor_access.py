@@ -7,7 +7,7 @@ import pytest
 
 import pannier_sidecar
 from pannier_sidecar.config.model import Settings
-from pannier_sidecar.ops.doctor import examine
+from pannier_sidecar.tools.doctor import examine
 from tests.support.sidecar import settings_of
 from tests.support.topologies import KINDS, SERVER_RULE, Sharded
 
@@ -44,7 +44,7 @@ async def start(world, kind):
 
 def test_the_manuals_rule_has_exactly_the_commands_that_the_code_sends():
     files = [f for f in Path(pannier_sidecar.__file__).parent.rglob("*") if f.is_file()]
-    files = [f for f in files if f.suffix in (".py", ".lua") and f.stem != "rehearsal"]
+    files = [f for f in files if f.suffix in (".py", ".lua") and f.stem != "doctor_redis"]
     sent = re.findall(r"""call\(\s*['"]([A-Z]+)['"]""", "".join(f.read_text() for f in files))
     in_other_ways = {"EVAL", "EVALSHA", "SELECT"}
     assert {name.split("|")[0].upper() for name in ALLOWED} == {*sent, *in_other_ways} - {

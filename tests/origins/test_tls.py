@@ -17,7 +17,7 @@ from pannier.v1.cache_pb2_grpc import CacheServiceStub
 from pannier.v1.origin_pb2 import LoadResponse
 from pannier_sidecar.cache.model import Code, Record
 from pannier_sidecar.config.model import Settings
-from pannier_sidecar.ops.doctor import examine
+from pannier_sidecar.tools.doctor import examine
 from tests.origins.checks import failure_of, load, load_all
 from tests.support.postgres import PostgresServer
 from tests.support.sidecar import settings_of

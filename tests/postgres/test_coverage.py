@@ -6,7 +6,7 @@ import asyncpg
 import pytest
 
 from pannier_sidecar.config.model import Settings
-from pannier_sidecar.ops.doctor import examine
+from pannier_sidecar.tools.doctor import examine
 from tests.postgres.test_outbox import DRAINING, FOREVER, OUTBOX, QUERY, flushes
 
 THINGS = "CREATE TABLE things (id text, body text);"

@@ -35,9 +35,9 @@ def run(args: argparse.Namespace) -> int:
     import asyncio
 
     from pannier_sidecar.config.load import SettingsError, load_settings
-    from pannier_sidecar.fleet.redis.checkup import Finding
-    from pannier_sidecar.ops.doctor import examine
     from pannier_sidecar.ops.logs import configure_logging
+    from pannier_sidecar.tools.doctor import examine
+    from pannier_sidecar.tools.doctor_redis import Finding
 
     try:
         settings = load_settings(args.config, os.environ)

@@ -9,9 +9,9 @@ from pannier_sidecar.config.model import LimitSettings
 from pannier_sidecar.config.namespace import NamespaceSettings
 from pannier_sidecar.config.origin import PostgresOriginSettings
 from pannier_sidecar.config.postgres import OutboxSettings, PostgresLogin
-from pannier_sidecar.fleet.redis.checkup import Finding
 from pannier_sidecar.origins.postgres.pool import PostgresPool
 from pannier_sidecar.origins.postgres.source import PostgresSource
+from pannier_sidecar.tools.doctor_redis import Finding
 from pannier_sidecar.workers.outbox.coverage import Coverage, origin_to_check, plan_of
 from pannier_sidecar.workers.outbox.reader import SETUP_HINT, OutboxReader
 

@@ -19,8 +19,8 @@ from pannier_sidecar.config.origin import (
     RedisOriginSettings,
 )
 from pannier_sidecar.config.templates import KeyTemplate, fill
-from pannier_sidecar.fleet.redis.checkup import Checkup, Finding
 from pannier_sidecar.origins import open_origin
+from pannier_sidecar.tools.doctor_redis import Checkup, Finding
 
 # It fills each part of a made-up key. Digits suit text and number columns alike.
 MADE_UP_PART = "0"
@@ -65,11 +65,11 @@ def _postgres_checks(
     """asyncpg is an extra, so they are imported only where the settings need it."""
     origin, outbox = namespace.origin, namespace.outbox
     if isinstance(origin, PostgresOriginSettings) and origin.is_writable:
-        from pannier_sidecar.ops.doctor_postgres import examine_write_query
+        from pannier_sidecar.tools.doctor_postgres import examine_write_query
 
         yield "origin.write_query", examine_write_query(origin, limits)
     if outbox and (login := outbox.postgres_login or (origin and origin.postgres_login)):
-        from pannier_sidecar.ops.doctor_postgres import examine_outbox
+        from pannier_sidecar.tools.doctor_postgres import examine_outbox
 
         yield "outbox", examine_outbox(namespace, outbox, login)
 
