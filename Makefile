@@ -48,7 +48,7 @@ matrix: $(VENV)/.dev
 # Takes options, as in: make django-suites ARGS="--only cachalot waffle"
 django-suites: $(SUITES)/.installed
 	scripts/install_programs.sh test
-	$(SUITES)/venv/bin/python -m tests.django_suites $(SUITES) $(ARGS)
+	$(SUITES)/venv/bin/python -m tests.long.django_suites $(SUITES) $(ARGS)
 
 # Takes one part, as in: make test-versions ARGS=valkey
 test-versions: $(VENV)/.dev node_modules/.installed
@@ -82,14 +82,14 @@ $(VENV)/.bench: $(VENV)/.dev
 	touch $@
 
 # The pins of OpenTelemetry are left out, since its instrumentation brings its own.
-$(SUITES)/.installed: pyproject.toml constraints.txt $(wildcard tests/django_suites/*.txt) | $(VENV)/bin/python
+$(SUITES)/.installed: pyproject.toml constraints.txt $(wildcard tests/long/django_suites/*.txt) | $(VENV)/bin/python
 	rm -rf $(SUITES)
 	$(VENV)/bin/python -m venv $(SUITES)/venv
 	grep -v ^opentelemetry constraints.txt > $(SUITES)/constraints.txt
 	$(SUITES)/venv/bin/pip install --quiet --constraint $(SUITES)/constraints.txt --editable . \
-		--requirement tests/django_suites/requirements.txt
+		--requirement tests/long/django_suites/requirements.txt
 	$(SUITES)/venv/bin/pip download --quiet --no-deps --dest $(SUITES)/sources \
-		--requirement tests/django_suites/sources.txt
+		--requirement tests/long/django_suites/sources.txt
 	touch $@
 
 node_modules/.installed: package.json

@@ -51,7 +51,7 @@ test_django() {
   "$bin/python" -m pip install --quiet --constraint <(grep -iv '^django' constraints.txt) --editable '.[postgres]' \
     "django==$1.*" gunicorn 'psycopg[binary]' redis sqlalchemy prometheus-client pytest pytest-asyncio pytest-timeout pytest-xdist
   "$bin/python" -m django --version
-  PATH=$bin:$PATH python -m pytest tests/django_cache tests/transactions/test_django*.py "${@:3}"
+  PATH=$bin:$PATH python -m pytest tests/adapters/django_cache tests/adapters/transactions/test_django*.py "${@:3}"
 }
 
 case ${1:-all} in

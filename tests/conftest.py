@@ -6,7 +6,7 @@ from tests.support.waiting import releasing_ports
 from tests.support.world import World
 
 # These share the folders in which Go, Node and Java are built.
-BUILDING = {"benchmarks", "clients", "conformance", "examples", "packaging"}
+BUILDING = {"benchmarks", "clients", "every_language", "examples", "packaging"}
 
 
 @pytest.hookimpl(tryfirst=True)

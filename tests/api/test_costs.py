@@ -6,7 +6,7 @@ import pytest
 
 import pannier
 from pannier.v1 import cache_pb2 as pb
-from tests.client.support import LONG_REUSE, hold_near
+from tests.clients.python.support import LONG_REUSE, hold_near
 from tests.support.waiting import eventually
 
 KEYS = [f"k{number}" for number in range(50)]

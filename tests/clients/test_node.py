@@ -1,4 +1,4 @@
-"""The Node package. tests/conformance has what all clients share."""
+"""The Node package. tests/clients/every_language has what all clients share."""
 
 import asyncio
 import os

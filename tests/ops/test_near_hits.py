@@ -7,8 +7,8 @@ import pytest
 from pannier import near
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cli.traffic import describe, traffic_between
-from tests.client.conftest import connect  # noqa: F401
-from tests.client.support import LONG_REUSE
+from tests.clients.python.conftest import connect  # noqa: F401
+from tests.clients.python.support import LONG_REUSE
 from tests.ops.support import admin
 from tests.support.sidecar import NAMESPACE
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pannier_sidecar.config.units import parse_size
 from tests.deploy.tools import APP_CHART, containers_of, render
-from tests.stress.vitals import MIB
+from tests.long.vitals import MIB
 
 # The default profile's L1 is made small, so that the cases fill it sooner.
 L1_BY_PROFILE = {"default": {"max_bytes": "32MiB"}, "small": None}

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.support.versions import from_history
-from tests.client.support import LONG_REUSE
-from tests.conformance import python_driver
-from tests.conformance.application import Application, hold_near
+from tests.clients.every_language import python_driver
+from tests.clients.every_language.application import Application, hold_near
+from tests.clients.python.support import LONG_REUSE
 from tests.upgrade import released_application
 
 MAPS_THE_STAMP_FILE = "ea579b6"

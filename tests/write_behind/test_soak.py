@@ -1,4 +1,4 @@
-from tests.write_behind.soak import Soak
+from tests.long.write_behind_soak import Soak
 
 
 async def test_no_acknowledged_write_is_lost_to_kills_and_outages(world):

@@ -1,4 +1,4 @@
-// The driver for tests/conformance, whose __init__.py has the protocol.
+// The driver for tests/clients/every_language, whose __init__.py has the protocol.
 
 import { createInterface } from "node:readline";
 import * as pannier from "pannier-client";

@@ -1,6 +1,6 @@
 {{/*
 Takes a profile's name. The settings that it gives wherever the user gives none.
-`python -m tests.stress --profile NAME` holds a sidecar to the memory limit that follows from them.
+`python -m tests.long.stress --profile NAME` holds a sidecar to the memory limit that follows from them.
 */}}
 {{- define "pannier.profile" -}}
 {{- if eq . "small" }}

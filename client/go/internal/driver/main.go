@@ -1,4 +1,4 @@
-// The Go client's driver for tests/conformance, whose __init__.py has the protocol.
+// The Go client's driver for tests/clients/every_language, whose __init__.py has the protocol.
 package main
 
 import (

@@ -22,7 +22,7 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.ExecutionException;
 
-/** The Java client's driver. tests/conformance/__init__.py has the protocol. */
+/** The Java client's driver. tests/clients/every_language/__init__.py has the protocol. */
 public final class Driver {
   private static final ObjectMapper JSON = new ObjectMapper();
   private static final Map<Class<?>, String> ERRORS =

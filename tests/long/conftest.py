@@ -1,0 +1,3 @@
+from tests.topologies.conftest import deploy
+
+__all__ = ["deploy"]

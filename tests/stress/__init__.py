@@ -1,1 +1,0 @@
-"""Long runs against real sidecar processes. CONTRIBUTING.md has their commands."""

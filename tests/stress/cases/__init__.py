@@ -1,6 +1,0 @@
-"""The stress cases. Each returns how its calls ended, and asserts that this was right."""
-
-from tests.stress.cases import clients, fleet, neighbours, origins, starved
-from tests.stress.stage import CASES
-
-__all__ = ["CASES", "clients", "fleet", "neighbours", "origins", "starved"]
