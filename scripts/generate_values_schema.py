@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 
 Schema = dict[str, Any]
 

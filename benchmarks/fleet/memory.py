@@ -18,7 +18,7 @@ from benchmarks.support.processes import BenchmarkError
 from benchmarks.support.results import print_table
 from benchmarks.support.stage import Stage, run_parts
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.config.units import parse_size
+from pannier_sidecar.config.fields import parse_size
 
 NAMESPACE = "memory"
 BATCH_KEYS = 50

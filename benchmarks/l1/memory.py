@@ -13,7 +13,7 @@ import psutil
 from benchmarks.support.results import print_table
 from pannier_sidecar.cache.l1 import L1
 from pannier_sidecar.cache.model import NEVER, Entry
-from pannier_sidecar.config.units import parse_size
+from pannier_sidecar.config.fields import parse_size
 
 SMALL_REPLY = 212
 """A value of 200 bytes."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import pannier_sidecar
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.tools.doctor import examine
 from tests.support.sidecar import settings_of
 from tests.support.topologies import KINDS, SERVER_RULE, Sharded

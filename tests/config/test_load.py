@@ -4,7 +4,7 @@ import re
 import pytest
 
 from pannier_sidecar.config.load import SettingsError, load_settings
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 
 SECRET = "hunter2"
 FILE = """\

@@ -4,7 +4,7 @@ import pytest
 
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.config.changes import schema_of
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from tests.ops.support import reload
 
 HTTP = {"type": "http", "url": "http://a/items/{key}?v=1", "headers": {"A": "1", "B": "2"}}

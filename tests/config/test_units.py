@@ -3,8 +3,13 @@ import re
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from pannier_sidecar.config.addresses import ApiAddresses, split_host_port
-from pannier_sidecar.config.units import Duration, PositiveDuration, Size
+from pannier_sidecar.config.fields import (
+    ApiAddresses,
+    Duration,
+    PositiveDuration,
+    Size,
+    split_host_port,
+)
 
 
 @pytest.mark.parametrize(

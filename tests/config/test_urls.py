@@ -6,8 +6,8 @@ from urllib.parse import quote, unquote, urlsplit
 import pytest
 from pydantic import ValidationError
 
-from pannier_sidecar.config.dsn import parse_dsn
-from pannier_sidecar.config.redis import RedisSettings
+from pannier_sidecar.config.postgres_settings import parse_dsn
+from pannier_sidecar.config.redis_settings import RedisSettings
 
 
 def redis_url(url, **more):

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from pannier_sidecar.config.changes import RELOADABLE
-from pannier_sidecar.config.model import Settings
-from pannier_sidecar.config.units import parse_size
+from pannier_sidecar.config.fields import parse_size
+from pannier_sidecar.config.settings import Settings
 from tests.deploy.tools import (
     APP_CHART,
     CHART,

@@ -10,8 +10,8 @@ import yaml
 
 from pannier.testing import Sidecar
 from pannier_sidecar.config.load import load_settings
-from pannier_sidecar.config.model import Settings
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
+from pannier_sidecar.config.settings import Settings
 from tests.docs.pages import PAGES, TUTORIAL, blocks
 
 VARIABLES = {"DATABASE_URL": "postgresql://127.0.0.1/shop", "REDIS_URL": "redis://127.0.0.1"}

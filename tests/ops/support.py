@@ -5,7 +5,7 @@ import yaml
 
 from pannier.v1 import admin_pb2
 from pannier.v1.admin_pb2_grpc import AdminServiceStub
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from tests.support.sidecar import NAMESPACE, TIMEOUT, settings_of
 from tests.support.waiting import eventually
 

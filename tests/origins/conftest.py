@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 
 from pannier.v1 import origin_pb2_grpc
-from pannier_sidecar.config.model import LimitSettings
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
+from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.origins import open_origin
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import pytest
 
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.config.origin import BatchingOriginSettings
+from pannier_sidecar.config.origin_settings import BatchingOriginSettings
 from pannier_sidecar.config.templates import KeyTemplate
-from pannier_sidecar.origins.protection.gateway import Gateway
+from pannier_sidecar.origins.gateway import Gateway
 from pannier_sidecar.origins.source import SourceError
 from tests.origins.checks import failure_of, load, load_all, load_once_it_works
 

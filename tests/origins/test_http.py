@@ -11,8 +11,8 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from pannier_sidecar.cache.model import Code, Record
-from pannier_sidecar.config.origin import HttpOriginSettings
-from pannier_sidecar.origins.http import pool
+from pannier_sidecar.config.origin_settings import HttpOriginSettings
+from pannier_sidecar.origins import http_client
 from tests.origins.checks import failure_of, listing, load, load_all, load_once_it_works
 from tests.support.waiting import eventually, free_port
 
@@ -290,7 +290,7 @@ async def test_bodies_too_large_to_cache_take_turns_and_all_arrive(gateway_for):
 async def test_namespaces_share_connections_and_idle_ones_close(
     serve_http, gateway_to, monkeypatch
 ):
-    monkeypatch.setattr(pool, "IDLE_SECONDS", 0.5)
+    monkeypatch.setattr(http_client, "IDLE_SECONDS", 0.5)
     transports = set()
 
     async def handler(request):

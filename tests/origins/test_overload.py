@@ -11,9 +11,9 @@ from structlog.testing import capture_logs
 
 from pannier_sidecar.cache.model import CacheError, Code, Record
 from pannier_sidecar.cache.origin import Load
-from pannier_sidecar.config.origin import BatchingOriginSettings
+from pannier_sidecar.config.origin_settings import BatchingOriginSettings
 from pannier_sidecar.config.templates import KeyTemplate
-from pannier_sidecar.origins.protection.gateway import Gateway
+from pannier_sidecar.origins.gateway import Gateway
 
 
 class JumpingSelector(selectors.SelectSelector):

@@ -11,10 +11,9 @@ from pydantic import SecretStr
 from pannier.v1.cache_pb2 import CacheRecord
 from pannier.v1.origin_pb2 import LoadResponse
 from pannier_sidecar.cache.model import Record
-from pannier_sidecar.config.postgres import PostgresLogin
-from pannier_sidecar.origins import source
-from pannier_sidecar.origins.http import pool
-from pannier_sidecar.origins.postgres.listener import NotifyListener
+from pannier_sidecar.config.postgres_settings import PostgresLogin
+from pannier_sidecar.origins import http_client, source
+from pannier_sidecar.origins.postgres_pool import NotifyListener
 from tests.origins.checks import failure_of, load, load_all
 from tests.support.postgres import Database, PostgresServer
 from tests.support.waiting import eventually
@@ -25,7 +24,7 @@ KEYS = [f"k{number}" for number in range(50)]
 @pytest.fixture
 def short_ages(monkeypatch):
     monkeypatch.setattr(source, "MAX_CONNECTION_SECONDS", 0.1)
-    monkeypatch.setattr(pool, "_DNS_SECONDS", 0)
+    monkeypatch.setattr(http_client, "_DNS_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")

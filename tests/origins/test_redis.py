@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from tests.support.topologies import Cluster
 from tests.support.waiting import eventually
 

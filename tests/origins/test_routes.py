@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from pannier.v1.cache_pb2 import CacheRecord
 from pannier_sidecar.cache.model import Code, Record
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from tests.origins.checks import failure_of, load
 from tests.support.statuses import fails_with
 

@@ -16,7 +16,7 @@ from pannier.v1.cache_pb2 import InvalidateRequest
 from pannier.v1.cache_pb2_grpc import CacheServiceStub
 from pannier.v1.origin_pb2 import LoadResponse
 from pannier_sidecar.cache.model import Code, Record
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.tools.doctor import examine
 from tests.origins.checks import failure_of, load, load_all
 from tests.support.postgres import PostgresServer

@@ -5,7 +5,7 @@ from pathlib import Path
 import asyncpg
 import pytest
 
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.tools.doctor import examine
 from tests.postgres.test_outbox import DRAINING, FOREVER, OUTBOX, QUERY, flushes
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from pydantic import SecretStr
 
-from pannier_sidecar.config.postgres import PostgresLogin
-from pannier_sidecar.origins.postgres.connections import connect
+from pannier_sidecar.config.postgres_settings import PostgresLogin
+from pannier_sidecar.origins.postgres_pool import connect
 from tests.support.statuses import fails_with
 from tests.support.waiting import eventually
 

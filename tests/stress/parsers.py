@@ -15,13 +15,12 @@ from pannier.stamps import MAGIC
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.fleet import Token
 from pannier_sidecar.cache.model import Record
+from pannier_sidecar.config.fields import parse_duration, parse_size
 from pannier_sidecar.config.templates import KeyTemplate, fill
-from pannier_sidecar.config.units import parse_duration, parse_size
 from pannier_sidecar.fleet.l2.records import CODEC
 from pannier_sidecar.fleet.log import entries as log
 from pannier_sidecar.fleet.write_queue import format as queued
-from pannier_sidecar.origins.http.freshness import limit_lifetime, retry_after
-from pannier_sidecar.origins.http.headers import read_record
+from pannier_sidecar.origins.http_headers import limit_lifetime, read_record, retry_after
 from pannier_sidecar.origins.source import SourceError
 from pannier_sidecar.rpc.plain_gets import PlainGets
 from pannier_sidecar.rpc.replies import encode_hit

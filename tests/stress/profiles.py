@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pannier_sidecar.config.units import parse_size
+from pannier_sidecar.config.fields import parse_size
 from tests.deploy.tools import APP_CHART, containers_of, render
 from tests.long.vitals import MIB
 

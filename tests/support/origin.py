@@ -5,7 +5,7 @@ from urllib.parse import quote, unquote
 from aiohttp import web
 
 from pannier_sidecar.config.changes import schema_of
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 
 
 class Gate:

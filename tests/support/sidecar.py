@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pannier.v1 import cache_pb2 as pb
 from pannier.v1.cache_pb2_grpc import CacheServiceStub
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.daemon import Daemon
 from tests.support.waiting import eventually
 

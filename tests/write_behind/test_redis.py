@@ -2,8 +2,8 @@ import grpc
 import pytest
 from pydantic import ValidationError
 
-from pannier_sidecar.config.model import Settings
-from pannier_sidecar.config.write_behind import WriteBehindSettings
+from pannier_sidecar.config.namespace_settings import WriteBehindSettings
+from pannier_sidecar.config.settings import Settings
 from tests.support.sidecar import settings_of
 from tests.support.statuses import fails_with
 from tests.support.waiting import eventually, free_port

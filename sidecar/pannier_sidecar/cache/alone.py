@@ -10,7 +10,7 @@ from pannier_sidecar.cache.fleet import Fleet, Invalidation, Receipt, Token, Wri
 from pannier_sidecar.cache.model import NEVER
 from pannier_sidecar.cache.write.admission import may_store
 from pannier_sidecar.cache.write.atomics import carry_out
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 
 
 class Alone(Fleet):

@@ -12,7 +12,7 @@ from pannier_sidecar.cache.l1 import L1
 from pannier_sidecar.cache.validity.recent import OlderChanges
 from pannier_sidecar.cache.validity.trust import Trust
 from pannier_sidecar.cache.waiting import SharedLimit
-from pannier_sidecar.config.model import LimitSettings
+from pannier_sidecar.config.settings import LimitSettings
 
 
 class Listener(Protocol):

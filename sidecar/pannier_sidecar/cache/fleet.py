@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from pannier_sidecar.cache.model import CacheError, Code, Entry, Record
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 
 # One renewal may be lost before the lease runs out.
 RENEWALS_PER_LEASE = 3

@@ -9,7 +9,7 @@ from math import inf
 from random import Random
 
 from pannier_sidecar.cache.model import Entry, Record
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 
 # Further than this many load times from expiry, a draw succeeds once in 3,000 and is skipped.
 EARLY_WINDOW_LOADS = 8

@@ -18,7 +18,7 @@ from pannier_sidecar.cache.validity.marks import Marks
 from pannier_sidecar.cache.validity.recent import RecentChanges
 from pannier_sidecar.cache.validity.versions import Versions
 from pannier_sidecar.cache.waiting import Share
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.templates import KeyTemplate, fill
 
 REFUSALS = {

@@ -60,7 +60,7 @@ def text(argument: str) -> str:
 
 
 def _address(argument: str) -> str:
-    from pannier_sidecar.config.addresses import check_address
+    from pannier_sidecar.config.fields import check_address
 
     try:
         return check_address(text(argument))
@@ -69,7 +69,7 @@ def _address(argument: str) -> str:
 
 
 def duration(argument: str) -> float:
-    from pannier_sidecar.config.units import parse_duration
+    from pannier_sidecar.config.fields import parse_duration
 
     try:
         return parse_duration(argument)

@@ -12,7 +12,7 @@ import grpc
 
 from pannier.v1.cache_pb2_grpc import CacheServiceStub
 from pannier_sidecar.cli.errors import CommandError, Exit
-from pannier_sidecar.config.addresses import UNIX_SCHEME, is_local
+from pannier_sidecar.config.fields import UNIX_SCHEME, is_local
 
 CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1))
 _CALLERS_FAULT = (

@@ -13,7 +13,7 @@ from pannier_sidecar.cli.errors import CommandError, Exit
 from pannier_sidecar.cli.terminal import printable, say
 
 if TYPE_CHECKING:
-    from pannier_sidecar.config.model import Settings
+    from pannier_sidecar.config.settings import Settings
     from pannier_sidecar.fleet.write_queue.queue import WriteQueue
 
 _NO_LETTER = "no dead letter for {!r}; a newer Set may have replaced it"

@@ -34,8 +34,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.check:
         _prepare_process()
 
-    from pannier_sidecar.config.load import SettingsError
-    from pannier_sidecar.config.source import SettingsSource
+    from pannier_sidecar.config.load import SettingsError, SettingsSource
 
     source = SettingsSource(args.config, os.environ)
     try:

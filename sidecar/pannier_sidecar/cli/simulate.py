@@ -46,7 +46,7 @@ def register(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> int:
     from pannier_sidecar.cli.simulation import curve, report
     from pannier_sidecar.cli.simulation.trace import read_trace
-    from pannier_sidecar.config.units import parse_duration, parse_size
+    from pannier_sidecar.config.fields import parse_duration, parse_size
 
     traffic = curve.Traffic(
         value_bytes=_parse("--value-size", args.value_size, parse_size),

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
-from pannier_sidecar.config.dsn import parse_dsn
 from pannier_sidecar.config.load import SettingsError
-from pannier_sidecar.config.model import Settings
-from pannier_sidecar.config.namespace import NamespaceSettings
-from pannier_sidecar.config.origin import OriginSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
+from pannier_sidecar.config.origin_settings import OriginSettings
+from pannier_sidecar.config.postgres_settings import parse_dsn
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.config.templates import placeholders
 
 RELOADABLE = ("log_level", "shutdown_grace", "audit", "l1", "namespaces")

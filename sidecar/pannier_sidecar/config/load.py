@@ -4,6 +4,7 @@ YAML's own typing is not used: every scalar but null stays text until the model,
 the setting is, converts it. So `no` can be a key, `1.10` a version, and `1:30` is never 90.
 """
 
+import asyncio
 import difflib
 import os
 import re
@@ -16,7 +17,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 
 VARIABLE_PREFIX = "PANNIER__"
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\})?")
@@ -305,3 +306,38 @@ def _is_group(kind: Any) -> bool:
 
 def _is_list(kind: Any) -> bool:
     return any(get_origin(each) is list for each in _options(kind))
+
+
+# Where a running sidecar's settings come from.
+
+
+POLL_INTERVAL = 0.5
+
+
+def stamp_of(path: Path) -> tuple[int, ...] | None:
+    """Changes with a file's content. It follows links, which is how a ConfigMap is updated."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
+
+
+class SettingsSource:
+    def __init__(self, path: Path | None, environ: Mapping[str, str]) -> None:
+        self._path = path
+        self._environ = environ
+        self._stamp: tuple[int, ...] | None = None
+
+    def load(self) -> Settings:
+        self._stamp = stamp_of(self._path) if self._path else None
+        return load_settings(self._path, self._environ)
+
+    async def wait_for_change(self) -> None:
+        """Returns once the file differs from what was loaded, and is no longer being written."""
+        seen = self._stamp
+        while True:
+            await asyncio.sleep(POLL_INTERVAL)
+            before, seen = seen, stamp_of(self._path) if self._path else None
+            if before == seen != self._stamp:
+                return

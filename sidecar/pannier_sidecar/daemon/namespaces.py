@@ -6,7 +6,7 @@ from contextlib import suppress
 import structlog
 
 from pannier_sidecar.config.load import SettingsError
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.daemon.runtime import Dependencies, NamespaceRuntime
 from pannier_sidecar.tasks import TaskGroup
 from pannier_sidecar.workers.channel import ChannelRelay

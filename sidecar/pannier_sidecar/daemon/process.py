@@ -7,9 +7,8 @@ import signal
 import structlog
 import uvloop
 
-from pannier_sidecar.config.load import SettingsError
-from pannier_sidecar.config.model import Settings
-from pannier_sidecar.config.source import SettingsSource
+from pannier_sidecar.config.load import SettingsError, SettingsSource
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.daemon.lifecycle import Daemon
 from pannier_sidecar.ops.logs import configure_logging
 

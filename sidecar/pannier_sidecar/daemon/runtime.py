@@ -11,7 +11,7 @@ from pannier_sidecar.cache.l1 import L1
 from pannier_sidecar.cache.namespace import Namespace
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.config.changes import keeps_entries
-from pannier_sidecar.config.model import MIB, Settings
+from pannier_sidecar.config.settings import MIB, Settings
 from pannier_sidecar.daemon.backends import open_backend
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.tasks import TaskGroup

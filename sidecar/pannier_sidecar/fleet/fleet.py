@@ -7,9 +7,9 @@ from typing import Any
 
 from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.fleet import Fleet, Invalidation, Receipt, Token, Write
-from pannier_sidecar.config.model import Settings
-from pannier_sidecar.config.namespace import NamespaceSettings
-from pannier_sidecar.config.redis import RedisSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
+from pannier_sidecar.config.redis_settings import RedisSettings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.fleet.l2.leases import RedisL2
 from pannier_sidecar.fleet.l2.origin_writes import OriginWrites
 from pannier_sidecar.fleet.l2.records import Layout

@@ -8,7 +8,7 @@ from itertools import islice
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from pannier_sidecar.config.addresses import split_host_port
+from pannier_sidecar.config.fields import split_host_port
 
 # A scrape writes this many lines in one turn of the loop, which takes about a millisecond.
 LINES_PER_TURN = 1000

@@ -21,8 +21,8 @@ from pannier_sidecar.cache.stats import DURATION_BOUNDS, Shed
 from pannier_sidecar.cache.store import REFUSALS
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.server_stats import ServerStats
-from pannier_sidecar.origins.protection.gateway import Gateway
-from pannier_sidecar.origins.protection.stats import Cause
+from pannier_sidecar.origins.gateway import Gateway
+from pannier_sidecar.origins.origin_calls import Cause
 from pannier_sidecar.workers.backend import Running
 
 T = TypeVar("T")

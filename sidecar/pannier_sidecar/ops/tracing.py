@@ -25,7 +25,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.model import CacheError
-from pannier_sidecar.config.operations import TracingSettings
+from pannier_sidecar.config.settings import TracingSettings
 
 # It also bounds how long a collector that is down can hold up a stop.
 EXPORT_TIMEOUT = 1

@@ -1,9 +1,8 @@
 """The sources of truth, and the gateway that protects each of them."""
 
 from pannier_sidecar.cache.origin import SharedRate
-from pannier_sidecar.config.model import LimitSettings
-from pannier_sidecar.config.namespace import NamespaceSettings
-from pannier_sidecar.config.origin import (
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
+from pannier_sidecar.config.origin_settings import (
     DirectOriginSettings,
     GrpcMethodOriginSettings,
     GrpcOriginSettings,
@@ -11,8 +10,9 @@ from pannier_sidecar.config.origin import (
     PostgresOriginSettings,
     RedisOriginSettings,
 )
+from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.config.templates import KeyTemplate
-from pannier_sidecar.origins.protection.gateway import Gateway
+from pannier_sidecar.origins.gateway import Gateway
 from pannier_sidecar.origins.source import Source
 
 
@@ -43,19 +43,19 @@ def open_gateway(
     # Each client library costs start-up time and memory, so only those in use are imported.
     match settings:
         case HttpOriginSettings():
-            from pannier_sidecar.origins.http.source import HttpSource
+            from pannier_sidecar.origins.http_source import HttpSource
 
             source = HttpSource(settings, template, limits)
         case GrpcOriginSettings():
-            from pannier_sidecar.origins.grpc import GrpcSource
+            from pannier_sidecar.origins.grpc_source import GrpcSource
 
             source = GrpcSource(namespace, settings, limits)
         case GrpcMethodOriginSettings():
-            from pannier_sidecar.origins.grpc_method.source import GrpcMethodSource
+            from pannier_sidecar.origins.grpc_method import GrpcMethodSource
 
             source = GrpcMethodSource(settings, template, limits)
         case PostgresOriginSettings():
-            from pannier_sidecar.origins.postgres.source import PostgresSource
+            from pannier_sidecar.origins.postgres_source import PostgresSource
 
             source = PostgresSource(settings, limits)
     return Gateway(namespace, source, settings, template, fleet_rate)

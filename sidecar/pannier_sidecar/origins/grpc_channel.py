@@ -14,12 +14,15 @@ import grpc
 
 from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.model import Code
-from pannier_sidecar.config.addresses import UNIX_SCHEME
-from pannier_sidecar.config.origin import GrpcConnectionSettings
+from pannier_sidecar.config.fields import UNIX_SCHEME
+from pannier_sidecar.config.origin_settings import GrpcConnectionSettings
 from pannier_sidecar.config.templates import fill, placeholders
-from pannier_sidecar.origins.escapes import escape_for_header
-from pannier_sidecar.origins.sharing import Shared
-from pannier_sidecar.origins.source import SourceError, connection_lifetime
+from pannier_sidecar.origins.source import (
+    Shared,
+    SourceError,
+    connection_lifetime,
+    escape_for_header,
+)
 from pannier_sidecar.tasks import TaskGroup
 
 Status = grpc.StatusCode

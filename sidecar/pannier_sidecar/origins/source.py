@@ -1,13 +1,17 @@
 """What one kind of origin implements. The gateway adds queueing, limits and timeouts."""
 
+import asyncio
 import random
 import re
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
+import string
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Hashable, Mapping, Sequence
+from typing import Generic, Protocol, TypeVar, runtime_checkable
+from urllib.parse import quote
 
 from pannier_sidecar.cache.model import CacheError, Code, Record
 from pannier_sidecar.cache.origin import Written
-from pannier_sidecar.config.model import LimitSettings
+from pannier_sidecar.config.settings import LimitSettings
 
 # What a Get reply needs beside its value.
 ENVELOPE_BYTES = 256
@@ -110,3 +114,53 @@ def too_large(limits: LimitSettings, *, may_split: bool = False) -> SourceError:
         f"the origin's value does not fit limits.max_message_bytes ({limits.max_message_bytes})",
         may_split=may_split,
     )
+
+
+# Lets the namespaces that have one origin share their connections to it.
+
+
+class Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+T = TypeVar("T", bound=Closable)
+
+
+class Shared(Generic[T]):
+    """Keeps one object for each key, and closes it when its last user has let go."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[Hashable, T] = {}
+        self._users = Counter[T]()
+
+    def acquire(self, key: Hashable, create: Callable[[], T]) -> T:
+        key = asyncio.get_running_loop(), key
+        if key not in self._by_key:
+            self._by_key[key] = create()
+        self._users[self._by_key[key]] += 1
+        return self._by_key[key]
+
+    async def release(self, shared: T) -> None:
+        self._users[shared] -= 1
+        if not self._users[shared]:
+            del self._users[shared]
+            self._by_key = {key: it for key, it in self._by_key.items() if it is not shared}
+            await shared.close()
+
+
+# How a key's part stays text inside a URL or a header.
+
+
+# Left out: the escape itself, and what quotes or separates the items of a header.
+_SAFE_IN_HEADER = " " + "".join(sorted(set(string.punctuation) - set('%,;"\\')))
+_is_plain = re.compile(r"[A-Za-z0-9_-]+").fullmatch
+
+
+def escape_for_url(part: str) -> str:
+    return part if _is_plain(part) else quote(part, safe="")
+
+
+def escape_for_header(part: str) -> str:
+    # A server trims the spaces around a value.
+    is_padded = part.startswith(" ") or part.endswith(" ")
+    return quote(part, safe=_SAFE_IN_HEADER.strip() if is_padded else _SAFE_IN_HEADER)

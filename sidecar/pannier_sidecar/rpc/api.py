@@ -12,7 +12,7 @@ from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.fleet import Fleet
 from pannier_sidecar.cache.model import CacheError
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.rpc.direct import direct_handler
 from pannier_sidecar.rpc.read_stream import ReadStreams
 from pannier_sidecar.rpc.reads import Reads

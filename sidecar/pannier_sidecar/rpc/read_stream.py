@@ -18,7 +18,7 @@ from grpc import StatusCode
 
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.model import STOPPING, CacheError, Code
-from pannier_sidecar.config.model import LimitSettings
+from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.rpc import replies, requests
 from pannier_sidecar.rpc.direct import fail
 from pannier_sidecar.rpc.reads import Reads

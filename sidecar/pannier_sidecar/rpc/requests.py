@@ -11,7 +11,7 @@ from pannier_sidecar.cache.freshness import MAX_TTL
 from pannier_sidecar.cache.model import ANY_TAG, CacheError, Code, Record
 from pannier_sidecar.cache.read.answers import ReadOptions
 from pannier_sidecar.cache.read.client_leases import Fill
-from pannier_sidecar.config.model import LimitSettings
+from pannier_sidecar.config.settings import LimitSettings
 
 MAX_BYTES_PER_CHARACTER = 4
 WHEN_LOADING: dict[int, Literal["wait", "stale", "return"] | None] = {

@@ -18,7 +18,7 @@ from pannier_sidecar.cache.fleet import Invalidation
 from pannier_sidecar.cache.model import ANY_TAG
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.cache.validity.trust import Trust
-from pannier_sidecar.config.near_cache import NearCacheSettings
+from pannier_sidecar.config.settings import NearCacheSettings
 from pannier_sidecar.rpc.stamps import StampFile, key_slot, namespace_slot, open_default
 
 log = structlog.get_logger()

@@ -38,7 +38,7 @@ from pannier.stamps import (
     WORD_BYTES,
 )
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.config.addresses import UNIX_SCHEME
+from pannier_sidecar.config.fields import UNIX_SCHEME
 from pannier_sidecar.rpc.transport.listeners import listen
 
 log = structlog.get_logger()

@@ -8,16 +8,16 @@ from urllib.parse import urlsplit
 
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.origin import load_one
-from pannier_sidecar.config.addresses import is_loopback
-from pannier_sidecar.config.model import LimitSettings, Settings
-from pannier_sidecar.config.namespace import NamespaceSettings
-from pannier_sidecar.config.origin import (
+from pannier_sidecar.config.fields import is_loopback
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
+from pannier_sidecar.config.origin_settings import (
     DirectOriginSettings,
     HttpOriginSettings,
     OriginSettings,
     PostgresOriginSettings,
     RedisOriginSettings,
 )
+from pannier_sidecar.config.settings import LimitSettings, Settings
 from pannier_sidecar.config.templates import KeyTemplate, fill
 from pannier_sidecar.origins import open_origin
 from pannier_sidecar.tools.doctor_redis import Checkup, Finding

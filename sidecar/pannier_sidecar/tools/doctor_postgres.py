@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from pannier_sidecar.cache.model import CacheError, Code
-from pannier_sidecar.config.model import LimitSettings
-from pannier_sidecar.config.namespace import NamespaceSettings
-from pannier_sidecar.config.origin import PostgresOriginSettings
-from pannier_sidecar.config.postgres import OutboxSettings, PostgresLogin
-from pannier_sidecar.origins.postgres.pool import PostgresPool
-from pannier_sidecar.origins.postgres.source import PostgresSource
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
+from pannier_sidecar.config.origin_settings import PostgresOriginSettings
+from pannier_sidecar.config.postgres_settings import OutboxSettings, PostgresLogin
+from pannier_sidecar.config.settings import LimitSettings
+from pannier_sidecar.origins.postgres_pool import PostgresPool
+from pannier_sidecar.origins.postgres_source import PostgresSource
 from pannier_sidecar.tools.doctor_redis import Finding
 from pannier_sidecar.workers.outbox.coverage import Coverage, origin_to_check, plan_of
 from pannier_sidecar.workers.outbox.reader import SETUP_HINT, OutboxReader

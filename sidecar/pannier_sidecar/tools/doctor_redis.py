@@ -10,9 +10,9 @@ from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from pannier_sidecar.cache.fleet import Unavailable
-from pannier_sidecar.config.model import Settings
-from pannier_sidecar.config.origin import RedisOriginSettings
-from pannier_sidecar.config.redis import RedisConnectionSettings, RedisSettings
+from pannier_sidecar.config.origin_settings import RedisOriginSettings
+from pannier_sidecar.config.redis_settings import RedisConnectionSettings, RedisSettings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.config.templates import fill, placeholders
 from pannier_sidecar.fleet.l2.foreign import READ_FOREIGN
 from pannier_sidecar.fleet.log.trimming import bound_of, measure

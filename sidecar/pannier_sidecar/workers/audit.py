@@ -13,7 +13,7 @@ import structlog
 from pannier_sidecar.cache.model import CacheError, Entry
 from pannier_sidecar.cache.origin import Origin, load_one
 from pannier_sidecar.cache.store import Store
-from pannier_sidecar.config.operations import AuditSettings
+from pannier_sidecar.config.settings import AuditSettings
 
 log = structlog.get_logger()
 

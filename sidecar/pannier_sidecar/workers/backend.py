@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from pannier_sidecar.cache.namespace import Namespace
 from pannier_sidecar.cache.origin import Origin, Sink
-from pannier_sidecar.origins.protection.gateway import Gateway
+from pannier_sidecar.origins.gateway import Gateway
 from pannier_sidecar.workers.audit import Audit
 
 

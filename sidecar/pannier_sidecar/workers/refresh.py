@@ -5,7 +5,7 @@ import asyncio
 from pannier_sidecar.cache.fleet import ANY_LOAD, Unavailable
 from pannier_sidecar.cache.namespace import Namespace
 from pannier_sidecar.config.changes import schema_of
-from pannier_sidecar.config.namespace import RefreshSettings
+from pannier_sidecar.config.namespace_settings import RefreshSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.redis.backoff import LONGEST_PAUSE
 from pannier_sidecar.workers.election import Election

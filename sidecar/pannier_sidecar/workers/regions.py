@@ -12,7 +12,7 @@ from dataclasses import replace
 import structlog
 
 from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Token, Unavailable
-from pannier_sidecar.config.redis import RedisConnectionSettings
+from pannier_sidecar.config.redis_settings import RedisConnectionSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.entries import ENTRIES_PER_READ, Change, Cursor, Page
 from pannier_sidecar.fleet.log.notifications import confirmation, region_sender

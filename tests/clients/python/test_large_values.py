@@ -7,7 +7,7 @@ import pytest
 
 import pannier
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 
 LIMIT = 5_000_000
 PAGE = random.Random(1).randbytes(LIMIT)

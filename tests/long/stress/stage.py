@@ -2,7 +2,7 @@
 
 import inspect
 
-from pannier_sidecar.config.redis import RedisSettings
+from pannier_sidecar.config.redis_settings import RedisSettings
 from tests.long.origins import misbehave, serve_origin
 from tests.long.stress.bystander import start_bystander
 from tests.long.vitals import PROBED, memory

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from rbloom import Bloom
 
-from pannier_sidecar.config.namespace import BloomSettings
+from pannier_sidecar.config.namespace_settings import BloomSettings
 
 
 class KnownKeys:

@@ -20,7 +20,7 @@ from pannier_sidecar.cache.fleet import (
     Unavailable,
 )
 from pannier_sidecar.cache.model import Entry, Record
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.fleet.l2.records import Layout
 from pannier_sidecar.fleet.l2.values import Values
 from pannier_sidecar.fleet.log.follower import Follower

@@ -6,7 +6,7 @@ into a miss. So does a format that this version does not know.
 
 from pannier_sidecar.cache.model import Record
 from pannier_sidecar.config.changes import schema_of
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.fleet.codec import Codec
 from pannier_sidecar.fleet.redis.keys import Keys
 

@@ -22,7 +22,7 @@ from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Unavailable
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.write.admission import may_store
-from pannier_sidecar.config.redis import RedisSettings
+from pannier_sidecar.config.redis_settings import RedisSettings
 from pannier_sidecar.fleet.l2.records import Layout
 from pannier_sidecar.fleet.log.batch import Part, Submission
 from pannier_sidecar.fleet.log.entries import LogEntry, encode, new_nonce

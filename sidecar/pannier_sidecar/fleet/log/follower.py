@@ -13,7 +13,7 @@ import structlog
 
 from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.fleet import Invalidation, Token
-from pannier_sidecar.config.redis import RedisSettings
+from pannier_sidecar.config.redis_settings import RedisSettings
 from pannier_sidecar.fleet.log.entries import (
     ENTRIES_PER_READ,
     MICROSECONDS,

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pannier_sidecar.cache.fleet import Receipt, Token, Unavailable
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.fleet.log.entries import new_nonce
 from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.log.members import list_members

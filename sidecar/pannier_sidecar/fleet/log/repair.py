@@ -27,7 +27,7 @@ from pannier_sidecar.cache.fleet import (
     Token,
     Unavailable,
 )
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.fleet.log.entries import Cursor, LogEntry
 from pannier_sidecar.fleet.log.marks import read_tag_marks
 from pannier_sidecar.fleet.log.recent import RecentEntries, Remembered

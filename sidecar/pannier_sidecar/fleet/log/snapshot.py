@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.validity.marks import MarksSnapshot
-from pannier_sidecar.config.namespace import NamespaceSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.fleet.log.entries import MICROSECONDS, Cursor, LogEntry
 from pannier_sidecar.fleet.log.marks import read_marks
 from pannier_sidecar.fleet.redis import scripts

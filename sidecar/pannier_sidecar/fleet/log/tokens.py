@@ -19,7 +19,7 @@ from typing import NamedTuple
 from pannier_sidecar.cache.fleet import Token, Unavailable
 from pannier_sidecar.cache.history import Budget, ExpiringMap
 from pannier_sidecar.cache.model import NEVER
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.fleet.log.entries import MICROSECONDS
 from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.log.rounds import Pace, Rounds

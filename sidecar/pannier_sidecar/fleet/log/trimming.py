@@ -9,7 +9,7 @@ import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from pannier_sidecar.config.redis import RedisSettings
+from pannier_sidecar.config.redis_settings import RedisSettings
 from pannier_sidecar.fleet.log.entries import MICROSECONDS
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.connection import Connection, Refused

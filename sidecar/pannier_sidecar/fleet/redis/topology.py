@@ -13,14 +13,18 @@ from urllib.parse import unquote, urlsplit
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from pannier_sidecar.cache.fleet import Unavailable
-from pannier_sidecar.config.addresses import split_host_port
-from pannier_sidecar.config.passwords import UnreadablePassword, read_password
-from pannier_sidecar.config.redis import (
+from pannier_sidecar.config.credentials import (
+    RedisTlsSettings,
+    UnreadablePassword,
+    client_context,
+    read_password,
+)
+from pannier_sidecar.config.fields import split_host_port
+from pannier_sidecar.config.redis_settings import (
     RedisConnectionSettings,
     RedisSettings,
     SentinelSettings,
 )
-from pannier_sidecar.config.tls import RedisTlsSettings, client_context
 from pannier_sidecar.fleet.redis.connection import Address, Argument, Connection, Refused, unheeded
 from pannier_sidecar.fleet.redis.keys import Keys
 

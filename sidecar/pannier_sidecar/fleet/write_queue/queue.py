@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pannier_sidecar.cache.fleet import Unavailable
 from pannier_sidecar.cache.model import CacheError, Code, Record
 from pannier_sidecar.cache.origin import Outdated
-from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.fleet.redis.connection import HUNG_UP, Argument, Refused
 from pannier_sidecar.fleet.redis.scripts import Script
 from pannier_sidecar.fleet.write_queue.format import decode, encode

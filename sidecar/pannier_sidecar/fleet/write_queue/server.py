@@ -8,9 +8,9 @@ import structlog
 
 from pannier_sidecar.cache.fleet import Unavailable
 from pannier_sidecar.cache.model import CacheError, Code
-from pannier_sidecar.config.model import Settings
-from pannier_sidecar.config.redis import RedisConnectionSettings
-from pannier_sidecar.config.write_behind import WriteBehindSettings
+from pannier_sidecar.config.namespace_settings import WriteBehindSettings
+from pannier_sidecar.config.redis_settings import RedisConnectionSettings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.fleet.redis.connection import (
     Address,
     Argument,

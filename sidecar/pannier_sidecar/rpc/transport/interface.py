@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 import grpc
 
-from pannier_sidecar.config.tls import ApiTlsSettings
+from pannier_sidecar.config.credentials import ApiTlsSettings
 
 Shortcut: TypeAlias = Callable[[bytes, float], bytes | None]
 """Answers a unary call inside the socket callback, or returns None to leave it to the handler.

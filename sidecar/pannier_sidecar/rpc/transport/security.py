@@ -7,8 +7,8 @@ from pathlib import Path
 import grpc
 import structlog
 
-from pannier_sidecar.config.source import stamp_of
-from pannier_sidecar.config.tls import ApiTlsSettings
+from pannier_sidecar.config.credentials import ApiTlsSettings
+from pannier_sidecar.config.load import stamp_of
 
 from .wire import StatusError
 

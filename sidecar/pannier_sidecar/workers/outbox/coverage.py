@@ -6,12 +6,11 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pannier_sidecar.config.namespace import NamespaceSettings
-from pannier_sidecar.config.origin import PostgresOriginSettings, RedisOriginSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
+from pannier_sidecar.config.origin_settings import PostgresOriginSettings, RedisOriginSettings
 from pannier_sidecar.config.templates import placeholders
-from pannier_sidecar.origins.postgres.connections import own_errors
-from pannier_sidecar.origins.postgres.pool import PostgresPool
-from pannier_sidecar.origins.postgres.shapes import Row
+from pannier_sidecar.origins.postgres_pool import PostgresPool, own_errors
+from pannier_sidecar.origins.postgres_source import Row
 from pannier_sidecar.workers.outbox.plans import Plan, explain
 from pannier_sidecar.workers.outbox.schema import Feed
 

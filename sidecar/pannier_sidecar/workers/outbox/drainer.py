@@ -15,12 +15,10 @@ import structlog
 from pannier_sidecar.cache.fleet import COPIES_ONLY, Fleet, Invalidation, Unavailable
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.store import Store
-from pannier_sidecar.config.postgres import OutboxSettings
+from pannier_sidecar.config.postgres_settings import OutboxSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.entries import slices
-from pannier_sidecar.origins.postgres.connections import own_errors
-from pannier_sidecar.origins.postgres.listener import NotifyListener
-from pannier_sidecar.origins.postgres.pool import PostgresPool
+from pannier_sidecar.origins.postgres_pool import NotifyListener, PostgresPool, own_errors
 from pannier_sidecar.tasks import TaskGroup
 from pannier_sidecar.workers.election import Election
 from pannier_sidecar.workers.outbox.coverage import Coverage, origin_to_check, plan_of

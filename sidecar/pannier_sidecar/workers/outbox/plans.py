@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import asyncpg
 
 from pannier_sidecar.config.templates import fill, placeholders
-from pannier_sidecar.origins.postgres.source import prepare_query
+from pannier_sidecar.origins.postgres_source import prepare_query
 
 _CONDITIONS = ("Filter", "Join Filter", "Hash Cond", "Merge Cond", "Index Cond", "Recheck Cond")
 _TOKEN = re.compile(r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|[\w$]+|::|[-+*/<>=~!@#%^&|`?]+|\S""")

@@ -15,10 +15,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from pannier_sidecar.cache.model import CacheError, Code
-from pannier_sidecar.config.postgres import OutboxSettings
-from pannier_sidecar.origins.postgres.connections import own_errors
-from pannier_sidecar.origins.postgres.pool import PostgresPool
-from pannier_sidecar.origins.postgres.shapes import Row
+from pannier_sidecar.config.postgres_settings import OutboxSettings
+from pannier_sidecar.origins.postgres_pool import PostgresPool, own_errors
+from pannier_sidecar.origins.postgres_source import Row
 from pannier_sidecar.workers.outbox.coverage import TABLES, Coverage, judge
 from pannier_sidecar.workers.outbox.plans import Plan
 from pannier_sidecar.workers.outbox.schema import FORMAT, feeds_of

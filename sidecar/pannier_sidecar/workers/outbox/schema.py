@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pannier_sidecar.config.postgres import OutboxSettings
+from pannier_sidecar.config.postgres_settings import OutboxSettings
 from pannier_sidecar.config.templates import fill, placeholders
 
 FORMAT = 1

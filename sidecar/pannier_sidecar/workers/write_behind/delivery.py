@@ -23,7 +23,7 @@ from pannier_sidecar.cache.origin import Written
 from pannier_sidecar.fleet.redis.backoff import Backoff
 from pannier_sidecar.fleet.write_queue.format import Unreadable, decode
 from pannier_sidecar.fleet.write_queue.queue import BATCH_BYTES, Claim, Outcome, WriteQueue
-from pannier_sidecar.origins.protection.gateway import Gateway
+from pannier_sidecar.origins.gateway import Gateway
 from pannier_sidecar.tasks import TaskGroup, Wakeup
 from pannier_sidecar.workers.write_behind.upkeep import POLL_EVERY
 

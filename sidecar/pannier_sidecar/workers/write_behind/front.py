@@ -14,8 +14,8 @@ from collections.abc import AsyncIterator, Callable
 from pannier_sidecar.cache.model import Record
 from pannier_sidecar.cache.origin import Load, Written
 from pannier_sidecar.fleet.write_queue.queue import WriteQueue
+from pannier_sidecar.origins.gateway import Gateway
 from pannier_sidecar.origins.layered import LayeredOrigin
-from pannier_sidecar.origins.protection.gateway import Gateway
 
 
 class QueuedOrigin(LayeredOrigin):

@@ -1,0 +1,435 @@
+"""An origin behind its protection: a queue, batches, limits, a timeout and a breaker.
+
+`submit` only queues. `_dispatch` runs at most once per turn of the loop and turns what is queued
+into requests, so the misses of one turn share a batch, as do all that the limits hold back.
+Writes share the limits, but not the breaker: an origin that only fails writes is still read.
+"""
+
+import asyncio
+from collections import OrderedDict, deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
+from math import inf
+from typing import Any
+
+from pannier_sidecar.cache.model import NEVER, CacheError, Code, Record
+from pannier_sidecar.cache.origin import Load, SharedRate, Written
+from pannier_sidecar.config.origin_settings import BatchingOriginSettings, CommonOriginSettings
+from pannier_sidecar.config.templates import KeyTemplate
+from pannier_sidecar.origins.breaker import Breaker
+from pannier_sidecar.origins.load_queue import Line, LoadQueue, first_of
+from pannier_sidecar.origins.origin_calls import (
+    STOPPING,
+    Cause,
+    OriginStats,
+    Request,
+    Requests,
+    call,
+    list_keys,
+    refusal,
+)
+from pannier_sidecar.origins.pacing import Alarm, ConcurrencyLimit, Pushback, Throttle
+from pannier_sidecar.origins.source import Results, Source, SourceError, Versions, WritableSource
+
+# The rest of the slots stay free, so that a live read need not wait behind a prewarm or writes.
+_BACKGROUND_SHARE = 0.75
+
+
+class Gateway(OriginStats):
+    def __init__(
+        self,
+        namespace: str,
+        source: Source,
+        settings: CommonOriginSettings,
+        template: KeyTemplate,
+        fleet_rate: SharedRate | None,
+    ) -> None:
+        super().__init__(namespace)
+        self._source = source
+        self._settings = settings
+        self._template = template
+        self._url_path = settings.url_path
+        self._checks_keys = template.has_parts or self._url_path is not None
+        self._loop = asyncio.get_running_loop()
+        self._queue = LoadQueue(settings, self._shed)
+        self._requests = Requests(source, settings.timeout, self, self._end)
+        self._writer = OriginWriter(source, settings, self, self._dispatch_soon)
+        self._limit = ConcurrencyLimit(settings.max_concurrency)
+        self._throttle = Throttle(settings.max_rate, fleet_rate, self._dispatch_soon)
+        self._breaker = Breaker(namespace, settings.breaker)
+        self._pushback = Pushback()
+        self._alarm = Alarm(self._dispatch_soon)
+        self._batch_window = (
+            settings.batch_window if isinstance(settings, BatchingOriginSettings) else 0.0
+        )
+        self._pauses: set[asyncio.Future[Any]] = set()
+        self._last_end_at = NEVER
+        self._will_dispatch = False
+        self._is_closed = False
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._requests.under_way) + self._writer.under_way
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue) + len(self._writer.waiting)
+
+    @property
+    def concurrency_limit(self) -> int:
+        return self._limit.value
+
+    @property
+    def breaker_open(self) -> bool:
+        return self._breaker.is_open
+
+    def submit(self, loads: Sequence[Load]) -> None:
+        now = self._loop.time()
+        takes_any_key = not (self._is_closed or now < self._pushback.any_until or self._checks_keys)
+        loads = [load for load in loads if (takes_any_key and load.key) or self._screen(load, now)]
+        self._queue.add(loads, now)
+        self._dispatch_soon()
+
+    def promote(self, load: Load) -> None:
+        self._queue.promote(load, self._loop.time())
+        self._dispatch_soon()
+
+    def withdraw(self, load: Load) -> bool:
+        return self._queue.discard(load)
+
+    def pause_until(self, done: asyncio.Future[Any]) -> None:
+        self._pauses.add(done)
+        done.add_done_callback(self._pauses.discard)
+        done.add_done_callback(lambda _: self._dispatch_soon())
+
+    def check_key(self, key: str) -> None:
+        """Raises the CacheError that a load or a write of the key would end in, unsent."""
+        if (error := self._key_objection(key)) is not None:
+            raise error
+
+    async def write(self, key: str, record: Record) -> Written:
+        result = (await self.write_many({key: record}))[key]
+        if isinstance(result, CacheError):
+            raise CacheError(result.code, result.message)
+        return result
+
+    async def write_many(self, records: Mapping[str, Record]) -> dict[str, Written | CacheError]:
+        """A result for every key. See `WritableSource.store` for the codes."""
+        objections = {key: error for key in records if (error := self._objection(key))}
+        others = {key: record for key, record in records.items() if key not in objections}
+        return await self._writer.write(others, self._background_slots()) | objections
+
+    def list_keys(self) -> AsyncIterator[list[str]]:
+        return list_keys(self._source, self._settings.listing_timeout, self)
+
+    async def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._alarm.cancel()
+        _fail(self._queue.take_all(), STOPPING)
+        self._writer.close()
+        await self._requests.close()
+        await self._throttle.close()
+        await self._source.close()
+
+    def _screen(self, load: Load, now: float) -> bool:
+        """Ends a load that may not even queue."""
+        if (error := self._objection(load.key)) is not None:
+            self._loop.call_soon(load.on_end, load, error)
+        elif self._pushback.holds(load.key, now):
+            self._shed([load], "retry_after")
+        else:
+            return True
+        return False
+
+    def _objection(self, key: str) -> CacheError | None:
+        return STOPPING if self._is_closed else self._key_objection(key)
+
+    def _key_objection(self, key: str) -> CacheError | None:
+        if (parts := self._template.parts(key)) is None:
+            message = f"the key does not fit its namespace's template, {self._template.template}"
+            return CacheError(Code.INVALID_ARGUMENT, message)
+        if self._url_path is not None and (objection := self._url_path.objection(parts)):
+            return CacheError(Code.INVALID_ARGUMENT, objection)
+        return None
+
+    def _shed(self, loads: Sequence[Load], cause: Cause) -> None:
+        error = self._breaker.refusal() if cause == "breaker" else refusal(cause, self._settings)
+        self.count_shed(cause, error, len(loads))
+        self._loop.call_soon(_fail, loads, error)
+
+    def _dispatch_soon(self) -> None:
+        if not self._will_dispatch:
+            self._will_dispatch = True
+            self._loop.call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._will_dispatch = False
+        if self._is_closed:
+            return
+        queue, now = self._queue, self._loop.time()
+        if now < self._pushback.all_until and queue:
+            self._shed(queue.take_all(), "retry_after")
+        self._grant_writes(now)
+        if self._breaker.is_open:
+            self._probe_or_shed(now)
+        else:
+            self._send_from(queue.live, self._limit.value, now)
+        self._grant_writes(now)
+        if queue.background and not queue.live and not self._breaker.is_open:
+            self._send_from(queue.background, self._background_slots(), now)
+        self._alarm.set(min(queue.trim(now, self._measure), self._writer.expire(now)))
+
+    def _background_slots(self) -> int:
+        return max(1, int(self._limit.value * _BACKGROUND_SHARE))
+
+    def _grant_writes(self, now: float) -> None:
+        """Writes and live loads go in order of arrival, but writes never fill every slot."""
+        writer, live = self._writer, self._queue.live
+        while (
+            writer.waiting
+            and writer.under_way < self._background_slots()
+            and self.in_flight < self._limit.value
+            and not (live and first_of(live).queued_at < writer.first_queued_at)
+            and self._throttle.take(now)
+        ):
+            writer.grant_first()
+
+    def _send_from(self, line: Line, slots: int, now: float) -> None:
+        queue, requests = self._queue, self._requests
+        for _ in range(0 if self._pauses else slots - self.in_flight):
+            if (first := queue.next_in(line, now)) is None:
+                return
+            size = min(self._source.batch_keys, first.max_batch_keys)
+            if len(line) < size and requests.under_way:
+                gathered_at = requests.last_began_at + self._batch_window
+                if now < gathered_at:
+                    queue.is_gathering = True
+                    self._alarm.set(gathered_at)
+                    return
+            if not self._throttle.take(now):
+                return
+            requests.start(queue.take(line, size), now)
+
+    def _probe_or_shed(self, now: float) -> None:
+        queue, breaker = self._queue, self._breaker
+        if not queue:
+            return
+        if now >= breaker.wait_until:
+            if self.in_flight >= self._limit.value:
+                self._shed(queue.take_all(), "breaker")
+            elif (probe := breaker.choose_probe(queue, now)) is None:
+                if refused := breaker.choose_refused(queue, now):
+                    for load in refused:
+                        queue.discard(load)
+                    self._shed(refused, "breaker")
+            elif self._throttle.take(now):
+                queue.discard(probe)
+                breaker.probe_began(probe.key, now)
+                self._requests.start([probe], now)
+            else:
+                return
+        if queue:
+            queue.is_gathering = True
+            self._alarm.set(breaker.wait_until)
+
+    def _measure(self, now: float) -> tuple[int, float]:
+        """The keys under way, and the seconds that a reply takes."""
+        under_way, latency = self._requests.under_way, self._limit.latency
+        if len(under_way) >= self._limit.value:
+            # Before a slow origin's first reply, its silence is all that there is to go by.
+            latency = max(latency, now - max(next(iter(under_way)).began_at, self._last_end_at))
+        return sum(len(request.loads) for request in under_way), latency
+
+    def _end(self, request: Request, results: Results | SourceError) -> None:
+        loads, now = request.loads, self._loop.time()
+        self._last_end_at = now
+        self._dispatch_soon()
+        if not loads:
+            return
+        if isinstance(results, SourceError):
+            error, results = results, dict.fromkeys((load.key for load in loads), results)
+            if error.may_split and not error.retry_after and len(results) > 1:
+                self._split(loads)
+                return
+        first = loads[0]
+        if not isinstance(results[first.key], SourceError):
+            patience = min(self._settings.timeout, first.deadline - first.queued_at)
+            self._limit.observe(request.began_at, now, request.concurrency, patience)
+        self._breaker.observe(results, now)
+        self._pushback.observe(results, now)
+        for load in loads:
+            load.on_end(load, results[load.key])
+
+    def _split(self, loads: list[Load]) -> None:
+        """Queues a failed batch again in halves, which ends with the key at fault alone."""
+        for load in reversed(loads):
+            load.has_begun = False
+            load.max_batch_keys = (len(loads) + 1) // 2
+            self._queue.put_back(load)
+
+
+def _fail(loads: Sequence[Load], error: CacheError) -> None:
+    for load in loads:
+        load.on_end(load, error)
+
+
+# Writes on their way to an origin: their batches, and their wait for a turn.
+
+
+# Well within the 4 MiB that a stock gRPC server accepts.
+_BATCH_BYTES = 1024 * 1024
+
+Batch = dict[str, Record]
+Send = Callable[[Batch], Awaitable[Versions]]
+
+
+class OriginWriter:
+    """Each request waits until the gateway, which `on_change` wakes, grants it a turn."""
+
+    def __init__(
+        self,
+        source: Source,
+        settings: CommonOriginSettings,
+        stats: OriginStats,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.under_way = 0
+        self.waiting: OrderedDict[asyncio.Future[CacheError | None], float] = OrderedDict()
+        """Each turn, which ends with None or a refusal, and when it was asked for."""
+        self._source = (
+            source if settings.is_writable and isinstance(source, WritableSource) else None
+        )
+        self._settings = settings
+        self._stats = stats
+        self._on_change = on_change
+        self._pushback = Pushback()
+        self._clock = asyncio.get_running_loop().time
+        self._is_closed = False
+
+    @property
+    def first_queued_at(self) -> float:
+        return next(iter(self.waiting.values()), inf)
+
+    async def write(self, records: Batch, concurrency: int) -> dict[str, Written | CacheError]:
+        if (source := self._source) is None:
+            read_only = CacheError(Code.FAILED_PRECONDITION, "the origin is read-only")
+            return dict.fromkeys(records, read_only)
+        send, max_timeouts = partial(self._send, source), self._settings.breaker.failures
+        return await Delivery(records, source.write_batch_keys, send, max_timeouts).run(concurrency)
+
+    def grant_first(self) -> None:
+        self.under_way += 1
+        self.waiting.popitem(last=False)[0].set_result(None)
+
+    def expire(self, now: float) -> float:
+        """Refuses the requests that have waited too long. Returns when to be called again."""
+        while self.waiting:
+            if now < (expires_at := self.first_queued_at + self._settings.queue_timeout):
+                return expires_at
+            self.waiting.popitem(last=False)[0].set_result(self._shed("queue_timeout"))
+        return inf
+
+    def close(self) -> None:
+        self._is_closed = True
+        while self.waiting:
+            self.waiting.popitem()[0].set_result(STOPPING)
+
+    async def _send(self, source: WritableSource, batch: Batch) -> Versions:
+        await self._take_turn()
+        try:
+            if any(self._pushback.holds(key, self._clock()) for key in batch):
+                raise self._shed("retry_after")
+            store = source.store(batch)
+            results = await call(store, self._settings.timeout, self._stats, Code.UNAVAILABLE)
+        except SourceError as error:
+            self._pushback.observe(dict.fromkeys(batch, error), self._clock())
+            raise
+        finally:
+            self._end_turn()
+        self._pushback.observe(results, self._clock())
+        return results
+
+    async def _take_turn(self) -> None:
+        if self._is_closed:
+            raise CacheError(STOPPING.code, STOPPING.message)
+        if len(self.waiting) >= self._settings.max_queued:
+            raise self._shed("queue_full")
+        turn = asyncio.Future[CacheError | None]()
+        self.waiting[turn] = self._clock()
+        self._on_change()
+        try:
+            # Shielded, so that a turn granted in the instant of a cancellation is seen below.
+            error = await asyncio.shield(turn)
+        except asyncio.CancelledError:
+            if self.waiting.pop(turn, None) is None and turn.result() is None:
+                self._end_turn()
+            raise
+        if error is not None:
+            raise CacheError(error.code, error.message)
+
+    def _end_turn(self) -> None:
+        self.under_way -= 1
+        self._on_change()
+
+    def _shed(self, cause: Cause) -> CacheError:
+        error = refusal(cause, self._settings)
+        self._stats.count_shed(cause, error)
+        return error
+
+
+class Delivery:
+    """Writes many records. A batch that one record may have spoiled is sent again in halves."""
+
+    def __init__(self, records: Batch, batch_keys: int, send: Send, max_timeouts: int) -> None:
+        self._batches = deque(_batches(records, batch_keys))
+        self._send = send
+        self._max_timeouts = max_timeouts
+        self._timeouts_in_a_row = 0
+        self._results: dict[str, Written | CacheError] = {}
+
+    async def run(self, concurrency: int) -> dict[str, Written | CacheError]:
+        if len(self._batches) > 1:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(min(concurrency, len(self._batches))):
+                    workers.create_task(self._work())
+        else:
+            await self._work()
+        return self._results
+
+    async def _work(self) -> None:
+        while self._batches:
+            batch = self._batches.popleft()
+            try:
+                self._results.update(await self._send_unless_silent(batch))
+            except CacheError as error:
+                if isinstance(error, SourceError) and error.may_split and len(batch) > 1:
+                    self._batches.extend(_batches(batch, (len(batch) + 1) // 2))
+                else:
+                    self._results.update(dict.fromkeys(batch, error))
+
+    async def _send_unless_silent(self, batch: Batch) -> Versions:
+        if self._timeouts_in_a_row >= self._max_timeouts:
+            raise CacheError(Code.UNAVAILABLE, "not sent: the origin has stopped answering")
+        try:
+            versions = await self._send(batch)
+        except CacheError as error:
+            self._timeouts_in_a_row += error.code is Code.DEADLINE_EXCEEDED
+            raise
+        self._timeouts_in_a_row = 0
+        return versions
+
+
+def _batches(records: Mapping[str, Record], max_keys: int) -> Iterator[Batch]:
+    batch: Batch = {}
+    batch_bytes = 0
+    for key, record in records.items():
+        size = len(key) + len(record.value or b"") + sum(map(len, record.tags))
+        if batch and (len(batch) == max_keys or batch_bytes + size > _BATCH_BYTES):
+            yield batch
+            batch, batch_bytes = {}, 0
+        batch[key] = record
+        batch_bytes += size
+    if batch:
+        yield batch

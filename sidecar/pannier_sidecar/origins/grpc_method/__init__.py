@@ -1,1 +1,0 @@
-"""An origin that is any unary gRPC method."""

@@ -1,1 +1,0 @@
-"""What protects an origin: its queue, limits, batches and breaker."""
