@@ -6,7 +6,7 @@ import aiohttp
 
 from pannier_sidecar.fleet import server_stats
 from pannier_sidecar.ops import metrics
-from pannier_sidecar.ops.http import LINES_PER_TURN
+from pannier_sidecar.ops.metrics import LINES_PER_TURN
 from tests.support.waiting import eventually
 
 DURATION = "cache_read_duration_seconds"

@@ -28,7 +28,7 @@ def register(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pannier_sidecar.config.load import SettingsError, load_settings
-    from pannier_sidecar.workers.outbox.schema import setup_sql
+    from pannier_sidecar.workers.outbox_schema import setup_sql
 
     try:
         settings = load_settings(args.config, os.environ)

@@ -1,6 +1,5 @@
 """Wires the parts together, starts them, reloads them, and stops them in order."""
 
-from pannier_sidecar.daemon.lifecycle import Daemon
-from pannier_sidecar.daemon.process import serve
+from pannier_sidecar.daemon.lifecycle import Daemon, serve
 
 __all__ = ["Daemon", "serve"]

@@ -1,13 +1,16 @@
 """One sidecar, from its start to its stop."""
 
 import asyncio
+import gc
 import secrets
+import signal
 import socket
 import time
 from contextlib import AsyncExitStack, suppress
 from random import Random
 
 import structlog
+import uvloop
 
 from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.alone import Alone
@@ -17,22 +20,23 @@ from pannier_sidecar.cache.fleet import Fleet
 from pannier_sidecar.cache.l1 import L1
 from pannier_sidecar.cache.validity.trust import Trust
 from pannier_sidecar.config.changes import reloaded
-from pannier_sidecar.config.settings import Settings, TracingSettings
-from pannier_sidecar.daemon.namespaces import Namespaces
-from pannier_sidecar.daemon.runtime import Dependencies
+from pannier_sidecar.config.load import SettingsError
+from pannier_sidecar.config.model import Settings
+from pannier_sidecar.config.operations import TracingSettings
+from pannier_sidecar.config.source import SettingsSource
+from pannier_sidecar.daemon.runtime import Dependencies, Namespaces
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.server_stats import ServerStats
-from pannier_sidecar.ops.http import OpsServer
-from pannier_sidecar.ops.logs import set_log_level
-from pannier_sidecar.ops.metrics import Reloads, SidecarCollector
+from pannier_sidecar.ops.logs import configure_logging, set_log_level
+from pannier_sidecar.ops.metrics import OpsServer, Reloads, SidecarCollector
 from pannier_sidecar.rpc.admin import AdminServicer
 from pannier_sidecar.rpc.api import create_api
 from pannier_sidecar.rpc.replies import encode_hit, value_of, version_of
 from pannier_sidecar.rpc.transport import Server
 from pannier_sidecar.tasks import TaskGroup
 from pannier_sidecar.workers.eviction import Sweeper, keep_warm
+from pannier_sidecar.workers.preload import report_hot_keys, warm_start
 from pannier_sidecar.workers.regions import RegionFollower
-from pannier_sidecar.workers.warm_start import report_hot_keys, warm_start
 
 log = structlog.get_logger()
 
@@ -189,6 +193,68 @@ class Daemon:
             self.redis.topology.close()
 
     def _crashed(self, error: BaseException) -> None:
-        """A sidecar that has lost one of its parts cannot keep its promises, so it stops."""
+        """Stops the sidecar, which cannot keep its promises once it has lost a part."""
         self._crash = self._crash or error
         self.stop()
+
+
+# The daemon as a process: its signals, its settings file and its last words.
+
+
+# The default of 700 is less than one batch of misses makes, so the collector would walk them all.
+YOUNG_OBJECTS = 10_000
+
+
+def serve(settings: Settings, source: SettingsSource) -> bool:
+    """Runs until SIGTERM or SIGINT, and returns False after a crash. Raises if it cannot start."""
+    configure_logging(settings.log_level)
+    return uvloop.run(_serve(settings, source))
+
+
+async def _serve(settings: Settings, source: SettingsSource) -> bool:
+    loop, daemon, hung_up = asyncio.get_running_loop(), Daemon(settings), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, daemon.stop)
+    loop.add_signal_handler(signal.SIGHUP, hung_up.set)
+    daemon.until_stopping.spawn(_watch(source, hung_up), _reload(daemon, source, hung_up))
+    # What exists now lives for good, so no collection needs to look at it again.
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
+    try:
+        await daemon.run()
+    except Exception:
+        if not daemon.addresses.done():
+            raise
+        log.exception("stopped, because a part of the sidecar failed")
+        return False
+    log.info("stopped")
+    return True
+
+
+async def _watch(source: SettingsSource, is_due: asyncio.Event) -> None:
+    while True:
+        await source.wait_for_change()
+        is_due.set()
+
+
+def _read(source: SettingsSource) -> Settings:
+    """Loads the settings. Any failure is a SettingsError, so that no file stops a sidecar."""
+    try:
+        return source.load()
+    except SettingsError:
+        raise
+    except Exception as error:
+        log.exception("reading the settings failed")
+        raise SettingsError(f"the file cannot be read: {type(error).__name__}") from None
+
+
+async def _reload(daemon: Daemon, source: SettingsSource, is_due: asyncio.Event) -> None:
+    while await is_due.wait():
+        is_due.clear()
+        try:
+            await daemon.reload(_read(source))
+        except SettingsError as error:
+            daemon.reloads.refused += 1
+            daemon.reloads.is_refused = True
+            problems = str(error).splitlines()
+            log.error("refused the new settings; the old ones stay", problems=problems)

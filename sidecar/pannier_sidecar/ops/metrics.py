@@ -6,19 +6,28 @@ prometheus_client builds a whole family before it writes any, which stalls hits 
 A series that an alert watches exists from the start, or a rate would miss its first burst.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import TypeVar, get_args
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
 
 from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.namespace import Namespace
 from pannier_sidecar.cache.read.answers import Served
 from pannier_sidecar.cache.stats import DURATION_BOUNDS, Shed
 from pannier_sidecar.cache.store import REFUSALS
+from pannier_sidecar.config.addresses import split_host_port
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.server_stats import ServerStats
 from pannier_sidecar.origins.gateway import Gateway
@@ -273,3 +282,47 @@ def _by_label(by_namespace: Mapping[str, T]) -> dict[str, T]:
 def _label(name: str, value: str) -> str:
     escaped = value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
     return f'{name}="{escaped}"'
+
+
+# The read-only HTTP port: /metrics and /healthz.
+
+
+# A scrape writes this many lines in one turn of the loop, which takes about a millisecond.
+LINES_PER_TURN = 1000
+
+
+class OpsServer:
+    def __init__(self, metric_lines: Callable[[], Iterator[str]]) -> None:
+        self._metric_lines = metric_lines
+        self._turn = asyncio.Lock()
+        app = web.Application()
+        app.add_routes([web.get("/healthz", self._health), web.get("/metrics", self._metrics)])
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+
+    async def start(self, address: str) -> str:
+        """Starts to listen, and returns the address that it is bound to."""
+        await self._runner.setup()
+        await web.TCPSite(self._runner, *split_host_port(address)).start()
+        return f"{address.rpartition(':')[0]}:{self._runner.addresses[0][1]}"
+
+    async def stop(self) -> None:
+        await self._runner.cleanup()
+
+    async def _health(self, request: web.Request) -> web.Response:
+        # Asking Redis or an origin here would let their outage take every pod out of service.
+        return web.Response(text="ok\n")
+
+    async def _metrics(self, request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        await response.prepare(request)
+        lines = self._metric_lines()
+        with suppress(ConnectionError):  # The scraper gave up.
+            while request.method == "GET" and (text := await self._take_slice(lines)):
+                await response.write(text.encode())
+        return response
+
+    async def _take_slice(self, lines: Iterator[str]) -> str:
+        """Renders the next lines: one slice in a turn of the loop, however many scrapes run."""
+        async with self._turn:
+            await asyncio.sleep(0)
+            return "".join(islice(lines, LINES_PER_TURN))

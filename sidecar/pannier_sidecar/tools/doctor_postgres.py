@@ -12,8 +12,8 @@ from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.origins.postgres_pool import PostgresPool
 from pannier_sidecar.origins.postgres_source import PostgresSource
 from pannier_sidecar.tools.doctor_redis import Finding
-from pannier_sidecar.workers.outbox.coverage import Coverage, origin_to_check, plan_of
-from pannier_sidecar.workers.outbox.reader import SETUP_HINT, OutboxReader
+from pannier_sidecar.workers.outbox_coverage import Coverage, origin_to_check, plan_of
+from pannier_sidecar.workers.outbox_drainer import SETUP_HINT, OutboxReader
 
 _REACH = "start Postgres, or correct the dsn"
 _SET_UP = f"{SETUP_HINT}, with --grant if another role runs it"

@@ -1,1 +1,0 @@
-"""Invalidation from commits: triggers record changed keys and tags, and one sidecar drains them."""
