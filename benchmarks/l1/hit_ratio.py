@@ -13,8 +13,7 @@ import theine
 from benchmarks.l1.papers import lirs_hit_ratio, s3_fifo_hit_ratio
 from benchmarks.l1.shapes import SHAPES
 from benchmarks.support.results import print_table
-from pannier_sidecar.cli.simulation.replay import lru_hit_ratio, pannier_hit_ratio
-from pannier_sidecar.cli.simulation.trace import Trace, read_trace
+from pannier_sidecar.tools.simulate import Trace, lru_hit_ratio, pannier_hit_ratio, read_trace
 
 TRACE_SIZES = (300, 1200, 5000)
 SHAPE_SIZES = (500, 2000, 6000)

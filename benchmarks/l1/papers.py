@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, deque
 
-from pannier_sidecar.cli.simulation.trace import Trace
+from pannier_sidecar.tools.simulate import Trace
 
 
 def s3_fifo_hit_ratio(trace: Trace, entries: int) -> float:

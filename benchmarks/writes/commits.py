@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 from benchmarks.support.results import print_table, summarize
 from pannier import AsyncNamespace
-from pannier_sidecar.config.postgres import OutboxSettings
+from pannier_sidecar.config.postgres_settings import OutboxSettings
 from pannier_sidecar.workers.outbox_schema import setup_sql
 
 from .stage import ROWS, Stage, check, value_of

@@ -8,12 +8,12 @@ import pytest
 
 from benchmarks.l1 import shapes
 from pannier_sidecar.cache.l1 import L1
-from pannier_sidecar.cli.simulation.replay import (
+from pannier_sidecar.tools.simulate import (
+    Trace,
     lru_hit_ratio,
     optimal_hit_ratio,
     pannier_hit_ratio,
 )
-from pannier_sidecar.cli.simulation.trace import Trace
 from tests.l1.support import MIB, put, read, sweep_all
 
 ROOM = 10_000

@@ -7,10 +7,9 @@ from random import Random
 import pytest
 
 from pannier_sidecar.cache.l1 import L1
-from pannier_sidecar.cli import simulate
-from pannier_sidecar.cli.errors import CommandError
-from pannier_sidecar.cli.simulation.replay import optimal_hit_ratio
-from pannier_sidecar.cli.simulation.trace import Trace
+from pannier_sidecar.cli.tool_commands import register_simulate
+from pannier_sidecar.terminal import CommandError
+from pannier_sidecar.tools.simulate import Trace, optimal_hit_ratio
 from tests.l1.support import put
 
 CLEAN = b"a\nb\nc\na\nb\nc\na\nb\nc\na\n"
@@ -22,7 +21,7 @@ def run(tmp_path, capsys):
         if content is not None:
             (tmp_path / name).write_bytes(content)
         parser = argparse.ArgumentParser()
-        simulate.register(parser.add_subparsers())
+        register_simulate(parser.add_subparsers())
         args = parser.parse_args(["simulate", str(tmp_path / name), *options])
         assert args.run(args) == 0
         return capsys.readouterr()

@@ -10,8 +10,8 @@ from pannier.v1 import admin_pb2 as pb
 from pannier.v1.cache_pb2 import CacheRecord
 from pannier_sidecar.cache.absences import Absences, Notes
 from pannier_sidecar.cache.fleet import Invalidation
-from pannier_sidecar.cli.facts import facts_of
-from pannier_sidecar.cli.inspect import _CAUSES
+from pannier_sidecar.cli.key_commands import _CAUSES
+from pannier_sidecar.cli.stubs import facts_of
 from tests.cli.shell import call
 from tests.ops.support import held_get, inspect
 from tests.support.sidecar import NAMESPACE

@@ -13,7 +13,7 @@ import asyncpg
 import pytest
 
 from examples.shortener.local_postgres import LocalPostgres, binary, free_port
-from pannier_sidecar.config.postgres import OutboxSettings
+from pannier_sidecar.config.postgres_settings import OutboxSettings
 from pannier_sidecar.workers.outbox_schema import setup_sql
 from tests.support.waiting import eventually
 

@@ -2,8 +2,14 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+from pannier_sidecar.terminal import CommandError
+
+if TYPE_CHECKING:
+    from pannier_sidecar.config.settings import Settings
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -49,6 +55,21 @@ def add_connection_options(parser: argparse.ArgumentParser, *, timeout: float | 
             metavar="FILE",
             help=f"{purpose}; default: ${variable}",
         )
+
+
+def add_config_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-c", "--config", type=Path, metavar="FILE", help="the settings, in YAML")
+
+
+def read_settings(load: Callable[[], "Settings"]) -> "Settings":
+    """Loads the settings, or ends the command with a line for each problem."""
+    from pannier_sidecar.config.load import SettingsError
+
+    try:
+        return load()
+    except SettingsError as error:
+        problems = "".join(f"\n  {line}" for line in str(error).splitlines())
+        raise CommandError(f"the settings are wrong:{problems}") from None
 
 
 def text(argument: str) -> str:

@@ -5,12 +5,10 @@ import base64
 import json
 import os
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pannier_sidecar.cli.arguments import Commands, text
-from pannier_sidecar.cli.errors import CommandError, Exit
-from pannier_sidecar.cli.terminal import printable, say
+from pannier_sidecar.cli.arguments import Commands, add_config_option, read_settings, text
+from pannier_sidecar.terminal import CommandError, Exit, printable, say
 
 if TYPE_CHECKING:
     from pannier_sidecar.config.settings import Settings
@@ -19,18 +17,18 @@ if TYPE_CHECKING:
 _NO_LETTER = "no dead letter for {!r}; a newer Set may have replaced it"
 
 
-def register(commands: Commands) -> None:
+def register_dead_letters(commands: Commands) -> None:
     parser = commands.add_parser(
         "dead-letters",
         help="show, retry or discard the writes that an origin kept refusing",
         description="Reaches a write-behind queue with the settings of `pannier serve`.",
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run_dead_letters)
     actions = parser.add_subparsers(dest="action", required=True)
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=summary, description=summary)
-        action.add_argument("-c", "--config", type=Path, metavar="FILE", help="the settings")
+        add_config_option(action)
         action.add_argument(
             "-n", "--namespace", type=text, help="default: the only one with write-behind"
         )
@@ -49,17 +47,14 @@ def register(commands: Commands) -> None:
         ending.set_defaults(act=_retry_or_discard)
 
 
-def run(args: argparse.Namespace) -> int:
+def run_dead_letters(args: argparse.Namespace) -> int:
     import asyncio
 
     import structlog
 
-    from pannier_sidecar.config.load import SettingsError, load_settings
+    from pannier_sidecar.config.load import load_settings
 
-    try:
-        settings = load_settings(args.config, os.environ)
-    except SettingsError as error:
-        raise CommandError(f"the settings are wrong:\n{error}") from None
+    settings = read_settings(lambda: load_settings(args.config, os.environ))
     # What the queue would log comes back as an error too.
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     return asyncio.run(_act(args, settings))

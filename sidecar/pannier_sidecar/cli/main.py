@@ -9,37 +9,29 @@ from collections.abc import Sequence
 
 from pannier_sidecar.cli import (
     dead_letters,
-    demo,
-    doctor,
-    fleet,
-    get,
-    inspect,
-    invalidate,
-    keys,
-    postgres,
-    prewarm,
+    key_commands,
+    monitoring,
     serve,
-    simulate,
-    top,
+    tool_commands,
+    warming,
 )
-from pannier_sidecar.cli.errors import CommandError
-from pannier_sidecar.cli.terminal import say
+from pannier_sidecar.terminal import CommandError, say
 
 # Each imports its libraries only when it runs, so that no command pays for another's.
 COMMANDS = (
-    serve,
-    get,
-    invalidate,
-    prewarm,
-    inspect,
-    keys,
-    top,
-    fleet,
-    doctor,
-    postgres,
-    dead_letters,
-    simulate,
-    demo,
+    serve.register_serve,
+    key_commands.register_get,
+    key_commands.register_invalidate,
+    warming.register_prewarm,
+    key_commands.register_inspect,
+    key_commands.register_keys,
+    monitoring.register_top,
+    monitoring.register_fleet,
+    tool_commands.register_doctor,
+    serve.register_postgres,
+    dead_letters.register_dead_letters,
+    tool_commands.register_simulate,
+    tool_commands.register_demo,
 )
 # Shells report death by a signal as this plus its number.
 _SIGNALLED = 128
@@ -49,8 +41,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pannier", description="A caching sidecar.")
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in COMMANDS:
-        command.register(commands)
+    for register in COMMANDS:
+        register(commands)
     return parser
 
 

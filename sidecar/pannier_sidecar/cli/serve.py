@@ -1,4 +1,4 @@
-"""`pannier serve`: runs the sidecar."""
+"""The commands that run a sidecar from its settings, and prepare its database."""
 
 import argparse
 import os
@@ -7,41 +7,36 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
-from pannier_sidecar.cli.arguments import Commands
-from pannier_sidecar.cli.errors import CommandError, Exit
+from pannier_sidecar.cli.arguments import Commands, add_config_option, read_settings
+from pannier_sidecar.terminal import CommandError, Exit
 
 # structlog, redis-py and grpcio import these wherever installed, for features that we do not use.
 _UNWANTED_EXTRAS = ("rich", "opentelemetry", "grpc_tools")
 
 
-def register(commands: Commands) -> None:
+def register_serve(commands: Commands) -> None:
     parser = commands.add_parser(
         "serve",
         help="run the sidecar",
         description="Runs the sidecar until SIGTERM. PANNIER__* variables override the file, "
         "which is reloaded when it changes and on SIGHUP.",
     )
-    parser.add_argument("-c", "--config", type=Path, metavar="FILE", help="the settings, in YAML")
+    add_config_option(parser)
     parser.add_argument(
         "--check", action="store_true", help="print the settings, secrets hidden, and exit"
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run_serve)
 
 
-def run(args: argparse.Namespace) -> int:
+def run_serve(args: argparse.Namespace) -> int:
     if not args.check:
         _prepare_process()
 
-    from pannier_sidecar.config.load import SettingsError, SettingsSource
+    from pannier_sidecar.config.load import SettingsSource
 
     source = SettingsSource(args.config, os.environ)
-    try:
-        settings = source.load()
-    except SettingsError as error:
-        problems = "".join(f"\n  {line}" for line in str(error).splitlines())
-        raise CommandError(f"the settings are wrong:{problems}") from None
+    settings = read_settings(source.load)
     if args.check:
         print(settings.model_dump_json(indent=2))
         return Exit.OK
@@ -77,3 +72,39 @@ def _hiding(*packages: str) -> Iterator[None]:
     finally:
         for name in hidden:
             del sys.modules[name]
+
+
+# `pannier postgres setup`: prints the SQL that lets namespaces follow their tables.
+
+
+def register_postgres(commands: Commands) -> None:
+    parser = commands.add_parser("postgres", help="let namespaces follow Postgres tables")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    setup = actions.add_parser(
+        "setup",
+        help="print the SQL for the triggers and the outbox",
+        description="Prints the SQL for each namespace's `outbox`. It connects to nothing.",
+    )
+    add_config_option(setup)
+    setup.add_argument(
+        "-n", "--namespace", action="append", metavar="NAME", help="only this one; may be repeated"
+    )
+    setup.add_argument(
+        "--grant", metavar="ROLE", help="the sidecars' role, if another one runs the SQL"
+    )
+    setup.set_defaults(run=run_postgres)
+
+
+def run_postgres(args: argparse.Namespace) -> int:
+    from pannier_sidecar.config.load import load_settings
+    from pannier_sidecar.workers.outbox_schema import setup_sql
+
+    settings = read_settings(lambda: load_settings(args.config, os.environ))
+    outboxes = {name: its.outbox for name, its in settings.namespaces.items() if its.outbox}
+    if not outboxes:
+        raise CommandError("no namespace has an `outbox`: name the settings' file with --config")
+    for name in args.namespace or ():
+        if name not in outboxes:
+            raise CommandError(f"no namespace {name!r} has an `outbox`; only {', '.join(outboxes)}")
+    print(setup_sql([outboxes[name] for name in args.namespace or outboxes], args.grant), end="")
+    return Exit.OK

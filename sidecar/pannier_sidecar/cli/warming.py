@@ -1,23 +1,87 @@
-"""Sends any number of keys through Prewarm, and shows how far it has got."""
+"""`pannier prewarm`: loads keys ahead of their traffic."""
 
+import argparse
+import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+from urllib.parse import unquote
 
-import grpc
+from pannier_sidecar.cli.arguments import Commands, add_call_options, text
+from pannier_sidecar.terminal import STANDARD_INPUT, CommandError, Exit, printable
 
-from pannier.v1.cache_pb2 import PrewarmRequest, PrewarmResponse
-from pannier.v1.cache_pb2_grpc import CacheServiceStub
-from pannier_sidecar.cli.connection import status_name
-from pannier_sidecar.cli.terminal import printable
+if TYPE_CHECKING:
+    import grpc
+
+    from pannier.v1.cache_pb2 import PrewarmResponse
+    from pannier.v1.cache_pb2_grpc import CacheServiceStub
+
+
+def register_prewarm(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "prewarm",
+        help="load keys ahead of their traffic",
+        description="Loads the keys given as arguments, in a file, or else on standard input.",
+    )
+    parser.add_argument("keys", nargs="*", type=text, metavar="KEY")
+    add_call_options(parser, timeout=None)
+    parser.add_argument("-f", "--file", help="UTF-8 text, one key a line; - for standard input")
+    parser.add_argument(
+        "--percent-encoded",
+        action="store_true",
+        help="decode each line, for keys with line breaks or outer spaces",
+    )
+    parser.add_argument("--fleet", action="store_true", help="warm every sidecar's L1")
+    parser.set_defaults(run=run_prewarm)
+
+
+def run_prewarm(args: argparse.Namespace) -> int:
+    from pannier_sidecar.cli.stubs import connect
+
+    keys: list[str] = args.keys
+    if args.file is not None:
+        keys += _read_keys(args.file, args.percent_encoded)
+    elif not keys:
+        if sys.stdin.isatty():
+            raise CommandError("name some keys or a --file, or pipe keys to standard input")
+        keys = _read_keys(STANDARD_INPUT, args.percent_encoded)
+    keys = list(dict.fromkeys(keys))
+    with connect(args) as sidecar, PrewarmProgress(len(keys)) as progress:
+        warm(sidecar, args.namespace, keys, progress, fleet=args.fleet, timeout=args.timeout)
+    totals = progress.totals
+    print(json.dumps(asdict(totals) | {"failures": progress.failures}) if args.json else totals)
+    return Exit.FAILED if totals.failed else Exit.OK
+
+
+def _read_keys(path: str, percent_encoded: bool) -> list[str]:
+    """Reads every key first, so that a bad line stops the command before anything is sent."""
+    name = "standard input" if path == STANDARD_INPUT else path
+    try:
+        content = sys.stdin.buffer.read() if path == STANDARD_INPUT else Path(path).read_bytes()
+    except OSError as error:
+        raise CommandError(f"{name}: {error.strerror}") from None
+    keys = []
+    # As bytes, because text would also be split at characters that a key may hold.
+    for number, line in enumerate(content.splitlines(), 1):
+        try:
+            if key := line.decode("utf-8-sig").strip():
+                keys.append(unquote(key, errors="strict") if percent_encoded else key)
+        except UnicodeDecodeError:
+            raise CommandError(f"{name}, line {number}: is not UTF-8 text") from None
+    return keys
+
+
+# Sends any number of keys through Prewarm, and shows how far it has got.
+
 
 # Within a sidecar's default limits. One with lower limits refuses, and then gets halves.
 _KEYS_PER_CALL = 10_000
 _BYTES_PER_CALL = 3 * 1024 * 1024
 _FIELD_OVERHEAD_BYTES = 5
-_PAST_A_LIMIT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
+_PAST_A_LIMIT = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED")
 
 _FAILURES_SHOWN = 20
 _KEY_CHARACTERS_SHOWN = 80
@@ -63,7 +127,9 @@ class PrewarmProgress:
             sys.stderr.write(_ERASE_LINE)
             sys.stderr.flush()
 
-    def advance(self, previous: PrewarmResponse, reply: PrewarmResponse) -> None:
+    def advance(self, previous: "PrewarmResponse", reply: "PrewarmResponse") -> None:
+        from pannier_sidecar.cli.stubs import status_name
+
         self.totals.loaded += reply.loaded - previous.loaded
         self.totals.not_found += reply.not_found - previous.not_found
         self.totals.failed += reply.failed - previous.failed
@@ -71,7 +137,7 @@ class PrewarmProgress:
             self._note_failure(key, f"{status_name(failure.code)}: {failure.message}")
         self._show()
 
-    def refuse(self, key: str, error: grpc.RpcError) -> None:
+    def refuse(self, key: str, error: "grpc.RpcError") -> None:
         self.totals.failed += 1
         self._note_failure(key, f"{error.code().name}: {error.details()}")
 
@@ -100,7 +166,7 @@ class PrewarmProgress:
 
 
 def warm(
-    sidecar: CacheServiceStub,
+    sidecar: "CacheServiceStub",
     namespace: str,
     keys: Sequence[str],
     progress: PrewarmProgress,
@@ -108,6 +174,10 @@ def warm(
     fleet: bool,
     timeout: float | None,
 ) -> None:
+    import grpc
+
+    from pannier.v1.cache_pb2 import PrewarmRequest, PrewarmResponse
+
     def send(batch: Sequence[str]) -> None:
         request = PrewarmRequest(namespace=namespace, keys=batch, fleet=fleet)
         previous = nothing_yet = PrewarmResponse()
@@ -116,7 +186,7 @@ def warm(
                 progress.advance(previous, reply)
                 previous = reply
         except grpc.RpcError as error:
-            if error.code() not in _PAST_A_LIMIT or previous is not nothing_yet or not batch:
+            if error.code().name not in _PAST_A_LIMIT or previous is not nothing_yet or not batch:
                 raise
             if len(batch) == 1:
                 progress.refuse(batch[0], error)

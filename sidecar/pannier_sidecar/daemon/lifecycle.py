@@ -20,10 +20,8 @@ from pannier_sidecar.cache.fleet import Fleet
 from pannier_sidecar.cache.l1 import L1
 from pannier_sidecar.cache.validity.trust import Trust
 from pannier_sidecar.config.changes import reloaded
-from pannier_sidecar.config.load import SettingsError
-from pannier_sidecar.config.model import Settings
-from pannier_sidecar.config.operations import TracingSettings
-from pannier_sidecar.config.source import SettingsSource
+from pannier_sidecar.config.load import SettingsError, SettingsSource
+from pannier_sidecar.config.settings import Settings, TracingSettings
 from pannier_sidecar.daemon.runtime import Dependencies, Namespaces
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.server_stats import ServerStats

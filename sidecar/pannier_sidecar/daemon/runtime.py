@@ -18,17 +18,17 @@ from pannier_sidecar.cache.origin import SharedRate
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.config.changes import keeps_entries
 from pannier_sidecar.config.load import SettingsError
-from pannier_sidecar.config.model import MIB, Settings
-from pannier_sidecar.config.origin import DirectOriginSettings, RedisOriginSettings
+from pannier_sidecar.config.origin_settings import DirectOriginSettings, RedisOriginSettings
+from pannier_sidecar.config.settings import MIB, Settings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.l2.foreign import ForeignKeys
 from pannier_sidecar.fleet.rates import FleetRate
 from pannier_sidecar.fleet.write_queue.queue import WriteQueue
 from pannier_sidecar.fleet.write_queue.server import QueueServer, server_settings
 from pannier_sidecar.origins import open_gateway
-from pannier_sidecar.origins.protection.gateway import Gateway
-from pannier_sidecar.origins.redis import RedisSource, WithFallback
-from pannier_sidecar.origins.sharing import Shared
+from pannier_sidecar.origins.gateway import Gateway
+from pannier_sidecar.origins.redis_source import RedisSource, WithFallback
+from pannier_sidecar.origins.source import Shared
 from pannier_sidecar.tasks import TaskGroup
 from pannier_sidecar.workers.audit import Audit
 from pannier_sidecar.workers.backend import Backend

@@ -27,7 +27,7 @@ from pannier_sidecar.cache.namespace import Namespace
 from pannier_sidecar.cache.read.answers import Served
 from pannier_sidecar.cache.stats import DURATION_BOUNDS, Shed
 from pannier_sidecar.cache.store import REFUSALS
-from pannier_sidecar.config.addresses import split_host_port
+from pannier_sidecar.config.fields import split_host_port
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.server_stats import ServerStats
 from pannier_sidecar.origins.gateway import Gateway

@@ -1,14 +1,19 @@
-"""Checks settings against the origins and the Redis servers that they name."""
+"""`pannier doctor`: checks the settings, the origins and Redis, and names each cure."""
 
+import argparse
 import asyncio
+import json
+import os
 import re
 import time
+from collections import Counter
 from collections.abc import Awaitable, Iterator, Mapping
 from urllib.parse import urlsplit
 
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.origin import load_one
 from pannier_sidecar.config.fields import is_loopback
+from pannier_sidecar.config.load import SettingsError, load_settings
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.origin_settings import (
     DirectOriginSettings,
@@ -19,7 +24,9 @@ from pannier_sidecar.config.origin_settings import (
 )
 from pannier_sidecar.config.settings import LimitSettings, Settings
 from pannier_sidecar.config.templates import KeyTemplate, fill
+from pannier_sidecar.ops.logs import configure_logging
 from pannier_sidecar.origins import open_origin
+from pannier_sidecar.terminal import CommandError, Exit, printable
 from pannier_sidecar.tools.doctor_redis import Checkup, Finding
 
 # It fills each part of a made-up key. Digits suit text and number columns alike.
@@ -38,6 +45,33 @@ _CURES = {
     "HTTP 5": "see the origin's log; for a key that it lacks, it must answer 404",
     "": "start the origin, or correct its address and credentials",
 }
+
+
+def run(args: argparse.Namespace) -> int:
+
+    try:
+        settings = load_settings(args.config, os.environ)
+    except SettingsError as error:
+        cure = "correct it; until then nothing else can be checked"
+        found = {"settings": [Finding("error", line, cure) for line in str(error).splitlines()]}
+    else:
+        for name, _ in args.key:
+            if name not in settings.namespaces or settings.namespaces[name].origin is None:
+                raise CommandError(f"--key: there is no namespace {name!r} with an origin")
+        configure_logging("error")
+        found = asyncio.run(examine(settings, dict(args.key)))
+
+    findings = [{"subject": path, **each._asdict()} for path in found for each in found[path]]
+    levels = Counter(finding["level"] for finding in findings)
+    if args.json:
+        print(json.dumps({"findings": findings}))
+    else:
+        for finding in findings:
+            print(printable(f"{finding['level']:9}{finding['subject']}: {finding['message']}"))
+            if finding["cure"]:
+                print(printable(f"{'':9}cure: {finding['cure']}"))
+        print(f"errors: {levels['error']}, warnings: {levels['warning']}")
+    return Exit.FAILED if levels["error"] else Exit.OK
 
 
 async def examine(settings: Settings, keys: Mapping[str, str]) -> dict[str, list[Finding]]:

@@ -18,13 +18,11 @@ from typing import Any, NamedTuple
 
 import asyncpg
 
-from pannier_sidecar.config.namespace import NamespaceSettings
-from pannier_sidecar.config.origin import PostgresOriginSettings, RedisOriginSettings
+from pannier_sidecar.config.namespace_settings import NamespaceSettings
+from pannier_sidecar.config.origin_settings import PostgresOriginSettings, RedisOriginSettings
 from pannier_sidecar.config.templates import fill, placeholders
-from pannier_sidecar.origins.postgres.connections import own_errors
-from pannier_sidecar.origins.postgres.pool import PostgresPool
-from pannier_sidecar.origins.postgres.shapes import Row
-from pannier_sidecar.origins.postgres.source import prepare_query
+from pannier_sidecar.origins.postgres_pool import PostgresPool, own_errors
+from pannier_sidecar.origins.postgres_source import Row, prepare_query
 from pannier_sidecar.workers.outbox_schema import Feed
 
 _CONDITIONS = ("Filter", "Join Filter", "Hash Cond", "Merge Cond", "Index Cond", "Recheck Cond")

@@ -29,10 +29,8 @@ from pannier_sidecar.cache.store import Store
 from pannier_sidecar.config.postgres_settings import OutboxSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.entries import slices
-from pannier_sidecar.origins.postgres.connections import own_errors
-from pannier_sidecar.origins.postgres.listener import NotifyListener
-from pannier_sidecar.origins.postgres.pool import PostgresPool
-from pannier_sidecar.origins.postgres.shapes import Row
+from pannier_sidecar.origins.postgres_pool import NotifyListener, PostgresPool, own_errors
+from pannier_sidecar.origins.postgres_source import Row
 from pannier_sidecar.tasks import TaskGroup
 from pannier_sidecar.workers.election import Election
 from pannier_sidecar.workers.outbox_coverage import (

@@ -14,7 +14,7 @@ from pannier_sidecar.cache.read.prewarm import prewarm
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.cache.validity.known_keys import KnownKeys
 from pannier_sidecar.config.changes import schema_of
-from pannier_sidecar.config.namespace import RefreshSettings
+from pannier_sidecar.config.namespace_settings import RefreshSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.backoff import LONGEST_PAUSE

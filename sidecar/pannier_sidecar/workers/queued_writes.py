@@ -16,8 +16,8 @@ from pannier_sidecar.cache.origin import Load, Written
 from pannier_sidecar.fleet.redis.backoff import Backoff
 from pannier_sidecar.fleet.write_queue.format import Unreadable, decode
 from pannier_sidecar.fleet.write_queue.queue import BATCH_BYTES, Claim, Depth, Outcome, WriteQueue
+from pannier_sidecar.origins.gateway import Gateway
 from pannier_sidecar.origins.layered import LayeredOrigin
-from pannier_sidecar.origins.protection.gateway import Gateway
 from pannier_sidecar.tasks import TaskGroup, Wakeup
 
 log = structlog.get_logger()

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
+from pannier.v1.admin_pb2_grpc import AdminServiceStub
 from pannier.v1.cache_pb2_grpc import CacheServiceStub
-from pannier_sidecar.cli.errors import CommandError, Exit
 from pannier_sidecar.config.fields import UNIX_SCHEME, is_local
+from pannier_sidecar.terminal import CommandError, Exit
 
 CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1))
 _CALLERS_FAULT = (
@@ -26,13 +28,19 @@ _NOBODY_THERE = re.compile("refused|no such file|unreachable|no route|timeout|ti
 
 @contextmanager
 def connect(args: argparse.Namespace) -> Iterator[CacheServiceStub]:
-    with open_channel(args) as channel:
+    with _open_channel(args) as channel:
         yield CacheServiceStub(channel)
 
 
 @contextmanager
-def open_channel(args: argparse.Namespace) -> Iterator[grpc.Channel]:
-    """A call that fails inside the block ends the command."""
+def connect_admin(args: argparse.Namespace) -> Iterator[AdminServiceStub]:
+    with _open_channel(args) as channel:
+        yield AdminServiceStub(channel)
+
+
+@contextmanager
+def _open_channel(args: argparse.Namespace) -> Iterator[grpc.Channel]:
+    """Opens a channel to the sidecar. A call that fails inside the block ends the command."""
     address, credentials = args.address, _credentials(args)
     if credentials is None:
         channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
@@ -101,3 +109,25 @@ class _Bearer(grpc.UnaryUnaryClientInterceptor, grpc.UnaryStreamClientIntercepto
         return continuation(details._replace(metadata=self._metadata), request)
 
     intercept_unary_stream = intercept_unary_unary  # type: ignore[assignment]
+
+
+def facts_of(message: Message) -> dict[str, Any]:
+    """Returns a reply as plain data.
+
+    Protobuf's own JSON would quote large numbers and leave unset ones out.
+    """
+    facts: dict[str, Any] = {}
+    field: Any
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.is_repeated:
+            value = [facts_of(item) if field.message_type else item for item in value]
+        elif field.has_presence and not message.HasField(field.name):
+            value = None
+        elif field.message_type:
+            value = facts_of(value)
+        elif field.enum_type:
+            prefix = field.enum_type.values[0].name.removesuffix("UNSPECIFIED")
+            value = field.enum_type.values_by_number[value].name.removeprefix(prefix).lower()
+        facts[field.name] = value
+    return facts

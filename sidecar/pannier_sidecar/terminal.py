@@ -1,8 +1,10 @@
-"""Shows users' text without letting it steer their terminal."""
+"""How a command speaks and ends. Users' text is shown without letting it steer their terminal."""
 
+import enum
 import sys
 from collections.abc import Sequence
 
+STANDARD_INPUT = "-"
 _UNITS = (("h", 3600), ("m", 60), ("s", 1), ("ms", 1e-3), ("us", 1e-6))
 
 
@@ -40,3 +42,21 @@ def show_seconds(seconds: float | None) -> str:
         if abs(seconds / size) < 100
         else f"{seconds / size:.0f}{unit}"
     )
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    NOT_FOUND = 1
+    BAD_INPUT = 2
+    """As argparse has it."""
+    UNKNOWN = 3
+    """Nothing failed, but there is no answer or confirmation yet."""
+    FAILED = 4
+
+
+class CommandError(Exception):
+    """Ends the command with a message and no traceback."""
+
+    def __init__(self, message: str, exit_code: Exit = Exit.BAD_INPUT) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code

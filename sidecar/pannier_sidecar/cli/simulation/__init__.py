@@ -1,1 +1,0 @@
-"""What `pannier simulate` is made of."""
