@@ -32,7 +32,7 @@ def without_lease_check():
     """Redis takes a fill from anybody."""
     from hashlib import sha1
 
-    from pannier_sidecar.fleet.l2.leases import END_LEASE
+    from pannier_sidecar.fleet.l2 import END_LEASE
 
     check = "if holder ~= load_id or now >= tonumber(expires_at) then"
     assert check in END_LEASE.source
@@ -49,7 +49,7 @@ def without_lease_check():
 
 def without_flight_revocation():
     """A load under way stays the key's flight through an invalidation."""
-    from pannier_sidecar.cache.read.reader import Reader
+    from pannier_sidecar.cache.read import Reader
 
     assert Reader.revoke
     Reader.revoke = lambda *_: None
@@ -57,7 +57,7 @@ def without_flight_revocation():
 
 def without_trust_check():
     """One heartbeat is believed for ever."""
-    from pannier_sidecar.cache.validity.trust import Trust
+    from pannier_sidecar.cache.validity import Trust
 
     until = Trust.until
     Trust.until = property(
@@ -67,7 +67,7 @@ def without_trust_check():
 
 def without_mark_check():
     """An atomic operation takes a value for alive whatever has become of its tags."""
-    from pannier_sidecar.cache.validity.marks import Marks
+    from pannier_sidecar.cache.validity import Marks
 
     assert Marks.alive_from
     Marks.alive_from = lambda *_, **__: 0
@@ -75,8 +75,7 @@ def without_mark_check():
 
 def without_epoch_in_a_lease():
     """A slow load's value joins the epoch in which the load ends."""
-    from pannier_sidecar.fleet.l2.leases import RedisL2
-    from pannier_sidecar.fleet.l2.values import Values
+    from pannier_sidecar.fleet.l2 import RedisL2, Values
 
     rewrite(RedisL2.fill, "lease.epoch", "self._follower.epoch")
     rewrite(Values._decode, "its_epoch == followed", "True")
@@ -99,7 +98,7 @@ def without_ordering_a_batch():
 
 def without_provisional_values():
     """A value that was loaded while Redis was away lasts like any other."""
-    from pannier_sidecar.cache.read.admission import judge
+    from pannier_sidecar.cache.flight import judge
 
     rewrite(judge, "entry.recheck_at = NEVER", "pass")
 

@@ -68,7 +68,7 @@ async def test_a_hold_off_outlives_its_eviction(world, redis, latecomer):
 
 
 async def test_a_minimum_version_is_found_far_back_in_a_long_log(world, redis, origin, monkeypatch):
-    monkeypatch.setattr("pannier_sidecar.fleet.log.snapshot.MIN_REPLAY", 0)
+    monkeypatch.setattr("pannier_sidecar.fleet.log.repair.MIN_REPLAY", 0)
     a = await world.sidecar(redis, origin)
     origin.put("k", b"v1", version=1)
     for turn in range(3):

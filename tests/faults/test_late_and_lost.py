@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.fleet import Invalidation
+from pannier_sidecar.cache.ports import Invalidation
 from tests.api.test_atomics import count, put
 from tests.support.statuses import fails_with
 from tests.support.waiting import eventually

@@ -9,7 +9,7 @@ import pannier
 from pannier.v1 import admin_pb2 as pb
 from pannier.v1.cache_pb2 import CacheRecord
 from pannier_sidecar.cache.absences import Absences, Notes
-from pannier_sidecar.cache.fleet import Invalidation
+from pannier_sidecar.cache.ports import Invalidation
 from pannier_sidecar.cli.key_commands import _CAUSES
 from pannier_sidecar.cli.stubs import facts_of
 from tests.cli.shell import call

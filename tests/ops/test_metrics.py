@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import aiohttp
 
-from pannier_sidecar.fleet import server_stats
+from pannier_sidecar.fleet import inspection
 from pannier_sidecar.ops import metrics
 from pannier_sidecar.ops.metrics import LINES_PER_TURN
 from tests.support.waiting import eventually
@@ -31,7 +31,7 @@ async def test_every_read_is_in_its_tiers_histogram(world, redis, origin):
 
 async def test_rediss_own_counters_are_polled_and_not_asked_by_a_scrape(world, redis, monkeypatch):
     await redis.client.mget([f"missing-{number}" for number in range(5000)])
-    monkeypatch.setattr(server_stats, "INTERVAL", 600)
+    monkeypatch.setattr(inspection, "INTERVAL", 600)
     sidecar = await world.sidecar(redis)
     assert await eventually(lambda: sidecar.metric("cache_redis_keyspace_misses_total")) >= 5000
 

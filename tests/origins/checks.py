@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from pannier_sidecar.cache.model import CacheError
-from pannier_sidecar.cache.origin import Load
+from pannier_sidecar.cache.ports import Load
 
 
 def load(gateway, key, background=False, **fields):

@@ -10,7 +10,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.cache.origin import Load
+from pannier_sidecar.cache.ports import Load
 from pannier_sidecar.config.origin_settings import BatchingOriginSettings
 from pannier_sidecar.config.templates import KeyTemplate
 from pannier_sidecar.origins.gateway import Gateway

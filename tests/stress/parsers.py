@@ -13,12 +13,12 @@ from google.protobuf.message import DecodeError
 
 from pannier.stamps import MAGIC
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.fleet import Token
 from pannier_sidecar.cache.model import Record
+from pannier_sidecar.cache.ports import Token
 from pannier_sidecar.config.fields import parse_duration, parse_size
 from pannier_sidecar.config.templates import KeyTemplate, fill
-from pannier_sidecar.fleet.l2.records import CODEC
 from pannier_sidecar.fleet.log import entries as log
+from pannier_sidecar.fleet.records import CODEC
 from pannier_sidecar.fleet.write_queue import format as queued
 from pannier_sidecar.origins.http_headers import limit_lifetime, read_record, retry_after
 from pannier_sidecar.origins.source import SourceError

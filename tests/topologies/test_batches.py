@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from pannier_sidecar.cache.fleet import Unavailable
+from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.fleet.redis.connection import Refused
 from pannier_sidecar.fleet.redis.scripts import Script
 from tests.support.waiting import eventually

@@ -7,8 +7,8 @@ and each is filed under the hash of its key or tag, so that a long name takes no
 from collections.abc import Iterable, Sequence
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from pannier_sidecar.cache.fleet import Invalidation
 from pannier_sidecar.cache.model import ANY_TAG, Record
+from pannier_sidecar.cache.ports import Invalidation
 
 # Each table keeps at least this many of its newest notes, and at most twice as many.
 KEY_NOTES, OTHER_NOTES = 5_000, 2_000

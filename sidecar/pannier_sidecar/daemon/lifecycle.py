@@ -14,17 +14,17 @@ import uvloop
 
 from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.alone import Alone
-from pannier_sidecar.cache.cache import Cache
 from pannier_sidecar.cache.context import Context
-from pannier_sidecar.cache.fleet import Fleet
 from pannier_sidecar.cache.l1 import L1
-from pannier_sidecar.cache.validity.trust import Trust
+from pannier_sidecar.cache.namespace import Cache
+from pannier_sidecar.cache.ports import Fleet
+from pannier_sidecar.cache.validity import Trust
 from pannier_sidecar.config.changes import reloaded
 from pannier_sidecar.config.load import SettingsError, SettingsSource
 from pannier_sidecar.config.settings import Settings, TracingSettings
 from pannier_sidecar.daemon.runtime import Dependencies, Namespaces
 from pannier_sidecar.fleet.fleet import RedisFleet
-from pannier_sidecar.fleet.server_stats import ServerStats
+from pannier_sidecar.fleet.inspection import ServerStats
 from pannier_sidecar.ops.logs import configure_logging, set_log_level
 from pannier_sidecar.ops.metrics import OpsServer, Reloads, SidecarCollector
 from pannier_sidecar.rpc.admin import AdminServicer

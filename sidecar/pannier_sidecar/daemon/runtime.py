@@ -10,18 +10,16 @@ from typing import Any
 import structlog
 from pydantic import SecretStr
 
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Fleet
 from pannier_sidecar.cache.l1 import L1
-from pannier_sidecar.cache.namespace import Namespace
-from pannier_sidecar.cache.origin import SharedRate
+from pannier_sidecar.cache.namespace import Cache, Namespace
+from pannier_sidecar.cache.ports import Fleet, SharedRate
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.config.changes import keeps_entries
 from pannier_sidecar.config.load import SettingsError
 from pannier_sidecar.config.origin_settings import DirectOriginSettings, RedisOriginSettings
 from pannier_sidecar.config.settings import MIB, Settings
 from pannier_sidecar.fleet.fleet import RedisFleet
-from pannier_sidecar.fleet.l2.foreign import ForeignKeys
+from pannier_sidecar.fleet.l2 import ForeignKeys
 from pannier_sidecar.fleet.rates import FleetRate
 from pannier_sidecar.fleet.write_queue.queue import WriteQueue
 from pannier_sidecar.fleet.write_queue.server import QueueServer, server_settings

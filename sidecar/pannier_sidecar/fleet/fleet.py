@@ -2,30 +2,29 @@
 
 import asyncio
 from collections.abc import Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Fleet, Invalidation, Receipt, Token, Write
+import structlog
+
+from pannier_sidecar.cache.namespace import Cache
+from pannier_sidecar.cache.ports import Fleet, Invalidation, Receipt, Token, Unavailable, Write
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.redis_settings import RedisSettings
 from pannier_sidecar.config.settings import Settings
-from pannier_sidecar.fleet.l2.leases import RedisL2
-from pannier_sidecar.fleet.l2.origin_writes import OriginWrites
-from pannier_sidecar.fleet.l2.records import Layout
-from pannier_sidecar.fleet.l2.values import Values
+from pannier_sidecar.fleet.l2 import RedisL2, Values
 from pannier_sidecar.fleet.log.appender import Appender
+from pannier_sidecar.fleet.log.confirming import Purger, Tokens
 from pannier_sidecar.fleet.log.entries import new_nonce, slices
 from pannier_sidecar.fleet.log.follower import Follower
-from pannier_sidecar.fleet.log.leaving import leave
-from pannier_sidecar.fleet.log.notifications import Inbox
-from pannier_sidecar.fleet.log.purge import Purger
-from pannier_sidecar.fleet.log.tokens import Tokens
+from pannier_sidecar.fleet.log.members import ROLL_CALL_GRACE, Inbox, Membership
 from pannier_sidecar.fleet.log.writer import Writer
+from pannier_sidecar.fleet.origin_writes import OriginWrites
 from pannier_sidecar.fleet.rates import FleetRate
+from pannier_sidecar.fleet.records import Layout
+from pannier_sidecar.fleet.redis.connection import Refused
 from pannier_sidecar.fleet.redis.manager import ConnectionManager
-from pannier_sidecar.fleet.redis.replicas import Replica
-from pannier_sidecar.fleet.redis.topology import open_topology
+from pannier_sidecar.fleet.redis.topology import Replica, open_topology
 
 
 class RedisFleet(Fleet):
@@ -110,3 +109,50 @@ class RedisFleet(Fleet):
     async def leave(self, patience: float) -> None:
         """Sends what is still to be sent, and takes this sidecar off the list of members."""
         await leave(self.follower.membership, self.connections, self.writer, patience)
+
+
+# Leaves the fleet so that no later roll call waits for this sidecar.
+#
+# A roll call that misses a member ends every copy. So leaving counts only once the replicas
+# have it, and a sidecar that stops during a failover waits for the new primary and answers there.
+
+
+log = structlog.get_logger()
+
+RETRY_INTERVAL = 0.05
+
+
+async def leave(
+    membership: Membership, connections: ConnectionManager, writer: Writer, patience: float
+) -> None:
+    with suppress(TimeoutError, Unavailable):
+        async with asyncio.timeout(patience):
+            await _leave(membership, connections, writer)
+            # Redis may have come back only after the last attempt to send what is pending.
+            if connections.is_connected:
+                await writer.drain()
+    if pending := writer.pending:
+        log.error("stopping with invalidations that never reached Redis", count=pending)
+
+
+async def _leave(membership: Membership, connections: ConnectionManager, writer: Writer) -> None:
+    clock, give_up_at = asyncio.get_running_loop().time, float("inf")
+    while True:
+        with suppress(Unavailable):
+            await writer.drain()
+        membership.is_leaving = True
+        if not connections.is_connected and not membership.may_fail_over:
+            return
+        try:
+            session = await connections.sync()
+            if membership.left_in is session:
+                await session.flush()
+                # If no failover shows by then, the replica is only slow or dead.
+                give_up_at = min(give_up_at, clock() + ROLL_CALL_GRACE)
+                if await membership.is_replicated(session) or clock() > give_up_at:
+                    return
+        except Refused:
+            return
+        except Unavailable:
+            give_up_at = float("inf")
+        await asyncio.sleep(RETRY_INTERVAL)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from pannier_sidecar.cache.fleet import Unavailable
+from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.fleet.log.entries import MICROSECONDS
 from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.redis import scripts

@@ -22,14 +22,13 @@ from prometheus_client import (
     generate_latest,
 )
 
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.namespace import Namespace
-from pannier_sidecar.cache.read.answers import Served
+from pannier_sidecar.cache.model import Served
+from pannier_sidecar.cache.namespace import Cache, Namespace
 from pannier_sidecar.cache.stats import DURATION_BOUNDS, Shed
 from pannier_sidecar.cache.store import REFUSALS
 from pannier_sidecar.config.fields import split_host_port
 from pannier_sidecar.fleet.fleet import RedisFleet
-from pannier_sidecar.fleet.server_stats import ServerStats
+from pannier_sidecar.fleet.inspection import ServerStats
 from pannier_sidecar.origins.gateway import Gateway
 from pannier_sidecar.origins.origin_calls import Cause
 from pannier_sidecar.workers.backend import Running

@@ -1,6 +1,6 @@
 """The sources of truth, and the gateway that protects each of them."""
 
-from pannier_sidecar.cache.origin import SharedRate
+from pannier_sidecar.cache.ports import SharedRate
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.origin_settings import (
     DirectOriginSettings,

@@ -15,7 +15,7 @@ from itertools import chain
 import structlog
 
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Record
-from pannier_sidecar.cache.origin import Load
+from pannier_sidecar.cache.ports import Load
 from pannier_sidecar.config.origin_settings import BreakerSettings
 from pannier_sidecar.origins.source import Results, SourceError
 

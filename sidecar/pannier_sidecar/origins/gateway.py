@@ -13,7 +13,7 @@ from math import inf
 from typing import Any
 
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Record
-from pannier_sidecar.cache.origin import Load, SharedRate, Written
+from pannier_sidecar.cache.ports import Load, SharedRate, Written
 from pannier_sidecar.config.origin_settings import BatchingOriginSettings, CommonOriginSettings
 from pannier_sidecar.config.templates import KeyTemplate
 from pannier_sidecar.origins.breaker import Breaker

@@ -8,7 +8,7 @@ from pannier.v1 import cache_pb2, origin_pb2
 from pannier.v1.origin_pb2_grpc import OriginServiceStub
 from pannier_sidecar.cache.freshness import MAX_TTL
 from pannier_sidecar.cache.model import Code, Record
-from pannier_sidecar.cache.origin import Written
+from pannier_sidecar.cache.ports import Written
 from pannier_sidecar.config.origin_settings import GrpcOriginSettings
 from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.origins.grpc_channel import (

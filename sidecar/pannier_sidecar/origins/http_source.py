@@ -16,7 +16,7 @@ from pydantic import SecretStr
 
 from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.model import Code, Record
-from pannier_sidecar.cache.origin import Written
+from pannier_sidecar.cache.ports import Written
 from pannier_sidecar.config.credentials import OriginTlsSettings
 from pannier_sidecar.config.origin_settings import HttpOriginSettings
 from pannier_sidecar.config.settings import LimitSettings

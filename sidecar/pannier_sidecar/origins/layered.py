@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.cache.origin import Load, Origin
+from pannier_sidecar.cache.ports import Load, Origin
 from pannier_sidecar.tasks import TaskGroup
 
 log = structlog.get_logger()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from math import exp, inf
 
-from pannier_sidecar.cache.origin import Load
+from pannier_sidecar.cache.ports import Load
 from pannier_sidecar.config.origin_settings import CommonOriginSettings
 from pannier_sidecar.origins.origin_calls import Cause
 

@@ -14,7 +14,7 @@ import structlog
 
 from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Record
-from pannier_sidecar.cache.origin import Load
+from pannier_sidecar.cache.ports import Load
 from pannier_sidecar.config.origin_settings import CommonOriginSettings
 from pannier_sidecar.episodes import Episodes
 from pannier_sidecar.origins.pacing import Alarm

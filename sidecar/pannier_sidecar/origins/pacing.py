@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from math import inf
 
 from pannier_sidecar.cache.model import NEVER
-from pannier_sidecar.cache.origin import SharedRate
+from pannier_sidecar.cache.ports import SharedRate
 from pannier_sidecar.origins.source import SourceError
 from pannier_sidecar.rate_limiter import RateLimiter
 

@@ -11,7 +11,7 @@ from asyncpg import Connection
 from asyncpg.prepared_stmt import PreparedStatement
 
 from pannier_sidecar.cache.model import Code, Record
-from pannier_sidecar.cache.origin import Written
+from pannier_sidecar.cache.ports import Written
 from pannier_sidecar.config.origin_settings import PostgresOriginSettings
 from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.origins.postgres_pool import Borrower, PostgresPool, own_errors

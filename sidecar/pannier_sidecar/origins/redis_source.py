@@ -6,9 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from dataclasses import replace
 from functools import partial
 
-from pannier_sidecar.cache.fleet import Unavailable
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.cache.origin import Load, Origin, load_one
+from pannier_sidecar.cache.ports import Load, Origin, Unavailable, load_one
 from pannier_sidecar.config.origin_settings import RedisOriginSettings
 from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.config.templates import KeyTemplate, fill

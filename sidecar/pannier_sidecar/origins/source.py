@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar, runtime_checkable
 from urllib.parse import quote
 
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.cache.origin import Written
+from pannier_sidecar.cache.ports import Written
 from pannier_sidecar.config.settings import LimitSettings
 
 # What a Get reply needs beside its value.

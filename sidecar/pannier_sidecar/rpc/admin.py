@@ -8,10 +8,10 @@ import grpc
 
 from pannier.v1 import admin_pb2 as pb
 from pannier.v1 import admin_pb2_grpc, cache_pb2
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Unavailable
 from pannier_sidecar.cache.model import ANY_TAG, NEVER, CacheError, Entry
-from pannier_sidecar.cache.read.reader import Reader
+from pannier_sidecar.cache.namespace import Cache
+from pannier_sidecar.cache.ports import Unavailable
+from pannier_sidecar.cache.read import Reader
 from pannier_sidecar.cache.stats import DURATION_BOUNDS
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.fleet.fleet import RedisFleet

@@ -9,9 +9,9 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Fleet
 from pannier_sidecar.cache.model import CacheError
+from pannier_sidecar.cache.namespace import Cache
+from pannier_sidecar.cache.ports import Fleet
 from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.rpc.direct import direct_handler
 from pannier_sidecar.rpc.read_stream import ReadStreams

@@ -8,13 +8,11 @@ from functools import partial
 from google.protobuf.message import DecodeError
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Fleet
-from pannier_sidecar.cache.model import NEVER
-from pannier_sidecar.cache.namespace import Namespace
-from pannier_sidecar.cache.read.answers import Answer, ReadOptions
-from pannier_sidecar.cache.read.batch import BatchCall
-from pannier_sidecar.cache.read.flights import Call
+from pannier_sidecar.cache.callers import BatchCall
+from pannier_sidecar.cache.flight import Call
+from pannier_sidecar.cache.model import NEVER, Answer, ReadOptions
+from pannier_sidecar.cache.namespace import Cache, Namespace
+from pannier_sidecar.cache.ports import Fleet
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.rpc import replies, requests
 from pannier_sidecar.rpc.direct import continue_after, direct_handler

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from pannier.v1 import admin_pb2 as pb
 from pannier_sidecar.cache.absences import Invalidated, Refusal
 from pannier_sidecar.cache.model import Entry
-from pannier_sidecar.cache.read.screening import is_ruled_out
-from pannier_sidecar.cache.store import Store
+from pannier_sidecar.cache.store import Store, is_ruled_out
 
 # An older note would more often mislead than explain: the key may have been cached since.
 MAX_AGE_SECONDS = 3600

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.model import STOPPING, CacheError, Code
-from pannier_sidecar.cache.read.answers import NO_ROOM, Answer, Served
-from pannier_sidecar.cache.validity.trust import Trust
+from pannier_sidecar.cache.model import NO_ROOM, STOPPING, Answer, CacheError, Code, Served
+from pannier_sidecar.cache.validity import Trust
 from pannier_sidecar.rpc.transport import PREFIX_BYTES, frame
 
 

@@ -6,11 +6,10 @@ from itertools import zip_longest
 from typing import Literal
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Token
 from pannier_sidecar.cache.freshness import MAX_TTL
-from pannier_sidecar.cache.model import ANY_TAG, CacheError, Code, Record
-from pannier_sidecar.cache.read.answers import ReadOptions
-from pannier_sidecar.cache.read.client_leases import Fill
+from pannier_sidecar.cache.lending import Fill
+from pannier_sidecar.cache.model import ANY_TAG, CacheError, Code, ReadOptions, Record
+from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation, Token
 from pannier_sidecar.config.settings import LimitSettings
 
 MAX_BYTES_PER_CHARACTER = 4

@@ -14,10 +14,10 @@ from pathlib import Path
 import structlog
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.fleet import Invalidation
 from pannier_sidecar.cache.model import ANY_TAG
+from pannier_sidecar.cache.ports import Invalidation
 from pannier_sidecar.cache.store import Store
-from pannier_sidecar.cache.validity.trust import Trust
+from pannier_sidecar.cache.validity import Trust
 from pannier_sidecar.config.settings import NearCacheSettings
 from pannier_sidecar.rpc.stamps import StampFile, key_slot, namespace_slot, open_default
 

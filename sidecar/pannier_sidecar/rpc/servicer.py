@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Fleet
 from pannier_sidecar.cache.model import NEVER, CacheError, Code
-from pannier_sidecar.cache.namespace import Namespace
-from pannier_sidecar.cache.read.prewarm import prewarm
+from pannier_sidecar.cache.namespace import Cache, Namespace
+from pannier_sidecar.cache.ports import Fleet
+from pannier_sidecar.cache.prewarm import prewarm
 from pannier_sidecar.rpc import replies, requests
 from pannier_sidecar.rpc.reuse import Grants
 from pannier_sidecar.rpc.watch import Watchers

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Invalidation
 from pannier_sidecar.cache.model import CacheError, Code
+from pannier_sidecar.cache.namespace import Cache
+from pannier_sidecar.cache.ports import Invalidation
 
 MAX_BACKLOG_BYTES = 1 << 20
 # For all the watchers of a namespace, in equal shares.

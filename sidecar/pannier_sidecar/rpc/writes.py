@@ -6,11 +6,11 @@ from functools import lru_cache, partial
 from google.protobuf.message import Message
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import NAMES_PER_TURN, Fleet, Invalidation, Receipt, Token, Write
 from pannier_sidecar.cache.freshness import MAX_TTL
 from pannier_sidecar.cache.model import CacheError, Record
-from pannier_sidecar.cache.write.sets import SetResult
+from pannier_sidecar.cache.namespace import Cache
+from pannier_sidecar.cache.ports import NAMES_PER_TURN, Fleet, Invalidation, Receipt, Token, Write
+from pannier_sidecar.cache.write import SetResult
 from pannier_sidecar.rpc import requests
 from pannier_sidecar.rpc.direct import continue_after, fail
 from pannier_sidecar.rpc.reuse import Grants

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Iterator, Mapping
 from urllib.parse import urlsplit
 
 from pannier_sidecar.cache.model import CacheError, Code
-from pannier_sidecar.cache.origin import load_one
+from pannier_sidecar.cache.ports import load_one
 from pannier_sidecar.config.fields import is_loopback
 from pannier_sidecar.config.load import SettingsError, load_settings
 from pannier_sidecar.config.namespace_settings import NamespaceSettings

@@ -9,12 +9,12 @@ from importlib.resources import files
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
-from pannier_sidecar.cache.fleet import Unavailable
+from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.config.origin_settings import RedisOriginSettings
 from pannier_sidecar.config.redis_settings import RedisConnectionSettings, RedisSettings
 from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.config.templates import fill, placeholders
-from pannier_sidecar.fleet.l2.foreign import READ_FOREIGN
+from pannier_sidecar.fleet.l2 import READ_FOREIGN
 from pannier_sidecar.fleet.log.trimming import bound_of, measure
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.connection import (
@@ -25,9 +25,9 @@ from pannier_sidecar.fleet.redis.connection import (
     Refused,
 )
 from pannier_sidecar.fleet.redis.fitness import memory_findings, read_info
-from pannier_sidecar.fleet.redis.hidden_shards import has_hidden_shards
 from pannier_sidecar.fleet.redis.keys import Keys
 from pannier_sidecar.fleet.redis.scripts import Script
+from pannier_sidecar.fleet.redis.session import has_hidden_shards
 from pannier_sidecar.fleet.redis.topology import Cluster, Topology, open_topology
 from pannier_sidecar.fleet.write_queue.queue import PARTS
 from pannier_sidecar.fleet.write_queue.server import server_settings, why_unfit

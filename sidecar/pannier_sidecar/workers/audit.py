@@ -11,7 +11,7 @@ from collections import deque
 import structlog
 
 from pannier_sidecar.cache.model import CacheError, Entry
-from pannier_sidecar.cache.origin import Origin, load_one
+from pannier_sidecar.cache.ports import Origin, load_one
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.config.settings import AuditSettings
 

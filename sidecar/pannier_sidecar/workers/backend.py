@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pannier_sidecar.cache.namespace import Namespace
-from pannier_sidecar.cache.origin import Origin, Sink
+from pannier_sidecar.cache.ports import Origin, Sink
 from pannier_sidecar.origins.gateway import Gateway
 from pannier_sidecar.workers.audit import Audit
 

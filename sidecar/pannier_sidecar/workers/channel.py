@@ -14,11 +14,10 @@ from contextlib import suppress
 
 import structlog
 
-from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Unavailable
+from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation, Unavailable
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.entries import new_nonce
-from pannier_sidecar.fleet.redis.backoff import Backoff
-from pannier_sidecar.fleet.redis.connection import Address, Connection
+from pannier_sidecar.fleet.redis.connection import Address, Backoff, Connection
 from pannier_sidecar.tasks import Wakeup
 from pannier_sidecar.workers.election import Election, Outcome
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from pannier_sidecar.cache.fleet import Unavailable
+from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.redis import scripts
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import structlog
 
-from pannier_sidecar.cache.fleet import EVERY_NAMESPACE, Invalidation, Unavailable
+from pannier_sidecar.cache.ports import EVERY_NAMESPACE, Invalidation, Unavailable
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.marks import FleetMarks, read_marks, read_tag_marks

@@ -23,8 +23,8 @@ from datetime import timedelta
 
 import structlog
 
-from pannier_sidecar.cache.fleet import COPIES_ONLY, Fleet, Invalidation, Unavailable
 from pannier_sidecar.cache.model import CacheError, Code
+from pannier_sidecar.cache.ports import COPIES_ONLY, Fleet, Invalidation, Unavailable
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.config.postgres_settings import OutboxSettings
 from pannier_sidecar.fleet.fleet import RedisFleet

@@ -6,18 +6,17 @@ from contextlib import aclosing, suppress
 
 import structlog
 
-from pannier_sidecar.cache.fleet import ANY_LOAD, Unavailable
 from pannier_sidecar.cache.model import CacheError
 from pannier_sidecar.cache.namespace import Namespace
-from pannier_sidecar.cache.origin import Origin
-from pannier_sidecar.cache.read.prewarm import prewarm
+from pannier_sidecar.cache.ports import ANY_LOAD, Origin, Unavailable
+from pannier_sidecar.cache.prewarm import prewarm
 from pannier_sidecar.cache.store import Store
-from pannier_sidecar.cache.validity.known_keys import KnownKeys
+from pannier_sidecar.cache.validity import KnownKeys
 from pannier_sidecar.config.changes import schema_of
 from pannier_sidecar.config.namespace_settings import RefreshSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.redis import scripts
-from pannier_sidecar.fleet.redis.backoff import LONGEST_PAUSE
+from pannier_sidecar.fleet.redis.connection import LONGEST_PAUSE
 from pannier_sidecar.workers.election import Election
 
 log = structlog.get_logger()

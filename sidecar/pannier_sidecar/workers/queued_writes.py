@@ -10,10 +10,16 @@ from contextlib import suppress
 
 import structlog
 
-from pannier_sidecar.cache.fleet import RENEWALS_PER_LEASE, Fleet, Invalidation, Unavailable
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.cache.origin import Load, Written
-from pannier_sidecar.fleet.redis.backoff import Backoff
+from pannier_sidecar.cache.ports import (
+    RENEWALS_PER_LEASE,
+    Fleet,
+    Invalidation,
+    Load,
+    Unavailable,
+    Written,
+)
+from pannier_sidecar.fleet.redis.connection import Backoff
 from pannier_sidecar.fleet.write_queue.format import Unreadable, decode
 from pannier_sidecar.fleet.write_queue.queue import BATCH_BYTES, Claim, Depth, Outcome, WriteQueue
 from pannier_sidecar.origins.gateway import Gateway

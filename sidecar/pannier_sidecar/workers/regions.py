@@ -11,15 +11,14 @@ from dataclasses import replace
 
 import structlog
 
-from pannier_sidecar.cache.fleet import COPIES_ONLY, Invalidation, Token, Unavailable
+from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation, Token, Unavailable
 from pannier_sidecar.config.redis_settings import RedisConnectionSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
+from pannier_sidecar.fleet.log.confirming import Relayed, note_relayed, read_time
 from pannier_sidecar.fleet.log.entries import ENTRIES_PER_READ, Change, Cursor, Page
-from pannier_sidecar.fleet.log.notifications import confirmation, region_sender
-from pannier_sidecar.fleet.log.tokens import Relayed, note_relayed, read_time
+from pannier_sidecar.fleet.log.members import confirmation, region_sender
 from pannier_sidecar.fleet.redis import scripts
-from pannier_sidecar.fleet.redis.backoff import Backoff
-from pannier_sidecar.fleet.redis.connection import Connection, Refused
+from pannier_sidecar.fleet.redis.connection import Backoff, Connection, Refused
 from pannier_sidecar.fleet.redis.topology import open_topology
 from pannier_sidecar.tasks import TaskGroup
 from pannier_sidecar.workers.election import Election

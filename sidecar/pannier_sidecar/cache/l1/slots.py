@@ -1,8 +1,11 @@
-"""Rows of numbers, one for each entry, and linked lists of those rows."""
+"""L1's bookkeeping in flat arrays: slots, the index of keys, and the order of expiry."""
 
 from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
+
+# Rows of numbers, one for each entry, and linked lists of those rows.
+
 
 NONE = 0
 """Slot 0 is never given out."""
@@ -136,3 +139,119 @@ class Rings:
             self.after[self.before[old]] = self.before[self.after[old]] = new
         if self.heads[self.labels[old]] == old:
             self.heads[self.labels[old]] = new
+
+
+# From a key's hash to its slot, by linear hashing (Litwin, 1980).
+#
+# A dict rebuilds itself all at once. This table splits or merges a few buckets at a time.
+
+
+def bucket_of(code: int, buckets: int) -> int:
+    """When `buckets` grows by one, only the codes of one bucket, its buddy, change places."""
+    mask = (1 << buckets.bit_length()) - 1
+    bucket = code & mask
+    return bucket if bucket < buckets else bucket & (mask >> 1)
+
+
+def buddies_of(buckets: int, wanted: int) -> slice:
+    """The buckets that split next, in a row, as a table grows toward `wanted`."""
+    first = bucket_of(buckets, buckets)
+    return slice(first, first + min(wanted - buckets, buckets - 2 * first))
+
+
+class Index:
+    def __init__(self, slots: Slots) -> None:
+        self.codes = slots.column("q")
+        self.chain = slots.column("I")
+        self.buckets = array("I", [NONE])
+        self.mask = 1
+        """The mask of `bucket_of`, kept ready for lookups."""
+        slots.on_resize.append(self._fit)
+
+    def find(self, code: int) -> int:
+        buckets, bucket = self.buckets, code & self.mask
+        slot = buckets[bucket if bucket < len(buckets) else bucket & self.mask >> 1]
+        while slot and self.codes[slot] != code:
+            slot = self.chain[slot]
+        return slot
+
+    def add(self, code: int, slot: int) -> None:
+        buckets, bucket = self.buckets, code & self.mask
+        if bucket >= len(buckets):
+            bucket &= self.mask >> 1
+        self.codes[slot] = code
+        self.chain[slot] = buckets[bucket]
+        buckets[bucket] = slot
+
+    def remove(self, slot: int) -> None:
+        self._replace(slot, self.chain[slot], self.codes[slot])
+
+    def renumber(self, old: int, new: int) -> None:
+        self._replace(old, new, self.codes[new])
+
+    def _fit(self, buckets: int) -> None:
+        """Takes the chains out of the buckets that split or merge, and links their slots anew."""
+        chains = self.buckets[buckets:]
+        del self.buckets[buckets:]
+        while len(self.buckets) < buckets:
+            buddies = buddies_of(len(self.buckets), buckets)
+            chains += self.buckets[buddies]
+            self.buckets[buddies] = emptied = array("I", [NONE]) * (buddies.stop - buddies.start)
+            self.buckets += emptied
+        self.mask = (1 << buckets.bit_length()) - 1
+        add, codes, chain = self.add, self.codes, self.chain
+        for slot in chains:
+            while slot:
+                following = chain[slot]
+                add(codes[slot], slot)
+                slot = following
+
+    def _replace(self, old: int, new: int, code: int) -> None:
+        bucket = bucket_of(code, len(self.buckets))
+        slot = self.buckets[bucket]
+        if slot == old:
+            self.buckets[bucket] = new
+            return
+        while self.chain[slot] != old:
+            slot = self.chain[slot]
+        self.chain[slot] = new
+
+
+# Finds expired entries without looking at the others.
+
+
+_STEPS_PER_SECOND = 8
+_FOREVER = 2.0**50
+_LAST_STEP = int(_FOREVER) * _STEPS_PER_SECOND
+
+
+class Expiry:
+    """Entries that expire at about the same time share a ring, labelled with that time.
+
+    Times are rounded up, by a step or by 1/64 of the time that is left, so the rings stay few.
+    """
+
+    def __init__(self, slots: Slots) -> None:
+        self._rings = slots.rings("q")
+        self._swept_step = _LAST_STEP
+        self._due: list[int] = []
+
+    def schedule(self, slot: int, keep_until: float) -> None:
+        step = int(keep_until * _STEPS_PER_SECOND) + 1 if keep_until < _FOREVER else _LAST_STEP
+        steps_left = step - self._swept_step
+        grain = 1 << (steps_left >> 7).bit_length() if steps_left > 0 else 1
+        self._rings.append(step + -step % grain, slot)
+
+    def cancel(self, slot: int) -> None:
+        self._rings.remove(slot)
+
+    def advance(self, now: float) -> None:
+        self._swept_step = int(now * _STEPS_PER_SECOND)
+        self._due = [step for step in self._rings.heads if step <= self._swept_step]
+
+    def first_due(self) -> int:
+        while self._due:
+            if slot := self._rings.heads.get(self._due[-1]):
+                return slot
+            self._due.pop()
+        return NONE

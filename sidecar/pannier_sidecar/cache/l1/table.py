@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, filterfalse, islice
 
 from pannier_sidecar.cache.l1 import record
-from pannier_sidecar.cache.l1.hot import Replies
 from pannier_sidecar.cache.l1.policy import fingerprint_of
 from pannier_sidecar.cache.l1.record import HIT_FIELDS, KEY_START, VALIDITY
 from pannier_sidecar.cache.l1.slots import NONE
-from pannier_sidecar.cache.l1.storage import Storage, Tally, weight_of
+from pannier_sidecar.cache.l1.storage import Replies, Storage, Tally, weight_of
 from pannier_sidecar.cache.l1.tags import NO_TAG_BUCKET
 from pannier_sidecar.cache.model import Entry
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pannier_sidecar.cache.fleet import Invalidation, Token, Write
-from pannier_sidecar.fleet.l2.records import Layout
+from pannier_sidecar.cache.ports import Invalidation, Token, Write
 from pannier_sidecar.fleet.log.entries import (
     MAX_CHARACTERS_PER_ENTRY,
     MAX_NAMES_PER_ENTRY,
     new_nonce,
     slices,
 )
+from pannier_sidecar.fleet.records import Layout
 
 # One script must not hold Redis up for more than a few milliseconds.
 MAX_VALUE_BYTES_PER_ENTRY = 1 << 20

@@ -7,12 +7,14 @@ within milliseconds, but no promise depends on it.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import structlog
 
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Invalidation, Token
+from pannier_sidecar.cache.namespace import Cache
+from pannier_sidecar.cache.ports import Invalidation, Token
+from pannier_sidecar.cache.validity import Trust
 from pannier_sidecar.config.redis_settings import RedisSettings
 from pannier_sidecar.fleet.log.entries import (
     ENTRIES_PER_READ,
@@ -20,15 +22,14 @@ from pannier_sidecar.fleet.log.entries import (
     Cursor,
     LogEntry,
     Page,
+    RecentEntries,
+    new_nonce,
     prefix_of,
 )
-from pannier_sidecar.fleet.log.heartbeat import Heartbeat
-from pannier_sidecar.fleet.log.members import Answer, Membership
-from pannier_sidecar.fleet.log.notifications import confirmation
-from pannier_sidecar.fleet.log.recent import RecentEntries
+from pannier_sidecar.fleet.log.members import ROLL_CALL_GRACE, Answer, Membership, confirmation
 from pannier_sidecar.fleet.log.repair import TIME_SLICE, Reissue, Repairer
 from pannier_sidecar.fleet.log.trimming import Trimmer
-from pannier_sidecar.fleet.log.trust_alarm import TrustAlarm
+from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.session import TAIL_BLOCK, Session
 
 log = structlog.get_logger()
@@ -192,7 +193,7 @@ class Follower:
         has_new_answer = heartbeat.answer != "present" and self._answer(session) == "present"
         return not (is_awaited and has_new_answer)
 
-    def _next_heartbeat(self, session: Session) -> Heartbeat:
+    def _next_heartbeat(self, session: Session) -> "Heartbeat":
         answer = self._answer(session)
         namespaces = self._cache.namespaces.values()
         return Heartbeat(
@@ -289,3 +290,135 @@ class Follower:
         if not self.is_sound:
             return "the invalidation log is being repaired"
         return "invalidations arrive faster than they are applied" if self._is_behind else None
+
+
+# One heartbeat's request and reply. heartbeat.lua is the other side.
+
+
+class HeartbeatReply(NamedTuple):
+    page: Page
+    epoch_age: float
+    member_count: int
+    absent_members: int
+    oldest_mark: int
+    """Redis has forgotten the tag marks before this position."""
+    shards_agree: bool
+    """For the last D, every member of a Cluster has used the same primaries."""
+    follows_failover: bool
+    """The log moved to another server so lately that a deposed one may still take writes."""
+    wants_sweep: bool
+    """Redis holds dead values that are to be removed."""
+
+
+class Heartbeat(NamedTuple):
+    member: str
+    answer: Answer
+    may_have_moved: bool
+    """This session's server may be another than the last one's."""
+    epoch: str
+    """The one that this sidecar follows. Empty until it has joined."""
+    epoch_to_end: str
+    past_epochs: Sequence[tuple[str, int]]
+    position: int
+    lost_until: int
+    """The last position that this sidecar knows Redis to have lost; 0 for none."""
+    delay: float
+    log_retention: float
+    longest_life: float
+
+    async def send(self, session: Session) -> HeartbeatReply:
+        keys = session.keys
+        reply = session.main.run(
+            scripts.HEARTBEAT,
+            (*keys.log_keys, keys.control("roll"), keys.control("past"), keys.control("facts")),
+            new_nonce(),
+            self.epoch_to_end,
+            self.member,
+            int(self.delay * 1000) + 1,
+            self.position,
+            ENTRIES_PER_READ if self.epoch else 0,
+            int(self.log_retention * MICROSECONDS),
+            int(self.longest_life * MICROSECONDS),
+            session.server_id,
+            self.answer,
+            int((self.delay + ROLL_CALL_GRACE) * 1000),
+            self.epoch,
+            session.shards_in_use(),
+            int(self.may_have_moved),
+            self.lost_until,
+            *(field for past in self.past_epochs for field in past),
+        )
+        # The Sentinels are asked while the heartbeat is under way, which saves a round trip.
+        await session.topology.confirm(session.address)
+        page, age_us, members, absent, oldest_mark, agree, failover, sweep = await reply
+        age = age_us / MICROSECONDS
+        return HeartbeatReply(
+            Page.parse(page),
+            age,
+            members,
+            absent,
+            oldest_mark,
+            bool(agree),
+            bool(failover),
+            bool(sweep),
+        )
+
+
+# Extends this sidecar's trust, and says once, with the cause, when it has run out.
+
+
+# A timer that is late by this share of D shows that the process itself has not been running.
+STARVED_SHARE = 1 / 8
+
+
+class TrustAlarm:
+    def __init__(
+        self,
+        trust: Trust,
+        clock: Callable[[], float],
+        membership: Membership,
+        hindrance: Callable[[], str | None],
+    ) -> None:
+        self.losses = 0
+        self.sent_at: float | None = None
+        """When the heartbeat that is under way was sent."""
+        self._trust = trust
+        self._clock = clock
+        self._membership = membership
+        self._hindrance = hindrance
+        self._timer: asyncio.TimerHandle | None = None
+        """Set while the sidecar counts as trusted."""
+
+    def extend_trust(self, until: float) -> None:
+        now = self._clock()
+        if self._timer is not None and now >= self._trust.until:
+            self._ring()  # The heartbeat's reply overtook the overdue timer.
+        if self._trust.until <= now < until:
+            self._trust.regained_at = now
+        self._trust.until = max(self._trust.until, until)
+        if now < self._trust.until:
+            self._disarm()
+            self._timer = asyncio.get_running_loop().call_later(self._trust.until - now, self._ring)
+
+    def _disarm(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _ring(self) -> None:
+        self._disarm()
+        if self._membership.is_leaving:
+            return
+        self.losses += 1
+        log.warning(
+            "lost trust in L1; reads go to the origin until it is back", cause=self._cause()
+        )
+
+    def _cause(self) -> str:
+        now, delay = self._clock(), self._trust.delay
+        if now - self._trust.until < delay * STARVED_SHARE:
+            if hindrance := self._hindrance():
+                return hindrance
+            if self.sent_at is not None and now - self.sent_at > delay / 2:
+                return "Redis is slow to answer heartbeats"
+        return "heartbeats are late because this process is short of CPU, or was paused"

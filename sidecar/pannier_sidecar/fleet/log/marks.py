@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pannier_sidecar.cache.fleet import EVERY_NAMESPACE, Unavailable
-from pannier_sidecar.cache.validity.marks import MarksSnapshot
+from pannier_sidecar.cache.ports import EVERY_NAMESPACE, Unavailable
+from pannier_sidecar.cache.validity import MarksSnapshot
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.session import Session
 

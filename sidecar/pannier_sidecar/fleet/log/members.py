@@ -5,8 +5,13 @@ another server process, the roll is called: nobody gains trust until every membe
 log there and restored what it lacks. If a member stays away, every copy ends.
 """
 
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
+from pannier_sidecar.cache.namespace import Cache
+from pannier_sidecar.cache.ports import Notification
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.session import Session
 
@@ -74,3 +79,49 @@ async def list_members(session: Session) -> MemberList:
     pairs = zip(flat[::2], flat[1::2], strict=True)
     trust_left = {name.decode(errors="replace"): left_ms / 1000 for name, left_ms in pairs}
     return MemberList(age_ms / 1000, trust_left)
+
+
+# What sidecars publish to each other's inboxes. A lost notification only costs time.
+
+
+CONFIRMED = "confirmed"
+ABOUT_LOADS: tuple[Notification, ...] = ("ended", "failed", "uncacheable", "wanted")
+
+
+def confirmation(nonce: str, sender: str) -> str:
+    return f"{CONFIRMED}:{nonce}:{sender}"
+
+
+def region_sender(region: str) -> str:
+    return f"region:{region}"
+
+
+class Confirmations:
+    """Who has said that they applied the log up to one entry."""
+
+    def __init__(self) -> None:
+        self.senders: set[str] = set()
+        self.changed = asyncio.Event()
+
+
+class Inbox:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._expected: dict[str, Confirmations] = {}
+
+    @contextmanager
+    def expect(self, nonce: str) -> Iterator[Confirmations]:
+        self._expected[nonce] = confirmations = Confirmations()
+        try:
+            yield confirmations
+        finally:
+            del self._expected[nonce]
+
+    def receive(self, message: bytes) -> None:
+        kind, _, rest = message.decode(errors="replace").partition(":")
+        first, _, second = rest.partition(":")
+        if kind in ABOUT_LOADS:
+            self._cache.notify(first, second, kind)
+        elif kind == CONFIRMED and (confirmations := self._expected.get(first)):
+            confirmations.senders.add(second)
+            confirmations.changed.set()

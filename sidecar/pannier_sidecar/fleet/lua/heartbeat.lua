@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Renews a membership, reads the log, and forgets old entries and marks.
--- log/heartbeat.py names the arguments and the reply.
+-- log/follower.py names the arguments and the reply.
 local fresh, to_end, member, delay_ms, after, count, log_us, life_us = unpack(ARGV, 1, 8)
 local server, answer, patience_ms, followed, shards, has_moved, lost_until = unpack(ARGV, 9, 15)
 local head, began = ensure_epoch(fresh, to_end)

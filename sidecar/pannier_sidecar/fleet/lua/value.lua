@@ -17,7 +17,7 @@ local function parse_meta(text)
   return string.match(text or '', '^(%x+) (%d+) (%d+) (%d+) (%d+) (%d+)$')
 end
 
--- The 1m field of a record, which l2/records.py lays out. Its position begins at byte 23.
+-- The 1m field of a record, which fleet/records.py lays out. Its position begins at byte 23.
 local function format_meta(epoch, record, load_id, loaded_at, fresh_until, keep_until)
   local position = struct.unpack('<I8', record, 23)
   return string.format('%s %d %s %d %d %d', epoch, position, load_id, loaded_at, fresh_until, keep_until)

@@ -9,6 +9,7 @@ turn of the loop are written together.
 """
 
 import asyncio
+import random
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from typing import Any, TypeVar, cast
 
 import hiredis
 
-from pannier_sidecar.cache.fleet import Unavailable
+from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.fleet.redis.scripts import Script
 
 Address = tuple[str, int]
@@ -344,3 +345,22 @@ def _settle_keys(results: Reply, keys_per_call: int, replies: list[Any]) -> None
     for reply in replies:
         by_key += [reply] * keys_per_call if isinstance(reply, Unavailable) else reply
     results.set_result(by_key)
+
+
+# Pauses between attempts, drawn at random so that a fleet does not return all at once.
+
+
+FIRST_PAUSE = 0.1
+LONGEST_PAUSE = 1.0
+
+
+class Backoff:
+    def __init__(self) -> None:
+        self._ceiling = FIRST_PAUSE
+
+    def reset(self) -> None:
+        self._ceiling = FIRST_PAUSE
+
+    def pause(self) -> float:
+        ceiling, self._ceiling = self._ceiling, min(2 * self._ceiling, LONGEST_PAUSE)
+        return random.uniform(ceiling / 10, ceiling)

@@ -6,18 +6,16 @@ from contextlib import suppress
 import structlog
 
 from pannier_sidecar.cache.context import Context
-from pannier_sidecar.cache.fleet import Unavailable
 from pannier_sidecar.cache.model import NEVER
+from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.fleet.log.follower import Follower
-from pannier_sidecar.fleet.log.notifications import Inbox
-from pannier_sidecar.fleet.redis.backoff import FIRST_PAUSE
-from pannier_sidecar.fleet.redis.cluster import ClusterSession
-from pannier_sidecar.fleet.redis.connection import Address, unheeded
+from pannier_sidecar.fleet.log.members import Inbox
+from pannier_sidecar.fleet.redis.cluster import ClusterSession, Watermarks
+from pannier_sidecar.fleet.redis.connection import FIRST_PAUSE, Address, unheeded
 from pannier_sidecar.fleet.redis.fitness import report_fitness
 from pannier_sidecar.fleet.redis.reconnector import Reconnector
 from pannier_sidecar.fleet.redis.session import Session
 from pannier_sidecar.fleet.redis.topology import Cluster, Topology
-from pannier_sidecar.fleet.redis.watermarks import Watermarks
 
 log = structlog.get_logger()
 

@@ -10,9 +10,8 @@ from typing import Generic, TypeVar
 
 import structlog
 
-from pannier_sidecar.cache.fleet import Unavailable
-from pannier_sidecar.fleet.redis.backoff import Backoff
-from pannier_sidecar.fleet.redis.connection import Address
+from pannier_sidecar.cache.ports import Unavailable
+from pannier_sidecar.fleet.redis.connection import Address, Backoff
 from pannier_sidecar.fleet.redis.session import Session
 from pannier_sidecar.fleet.redis.topology import Topology
 

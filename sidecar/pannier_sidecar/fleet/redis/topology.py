@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from pannier_sidecar.cache.fleet import Unavailable
+from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.config.credentials import (
     RedisTlsSettings,
     UnreadablePassword,
@@ -25,7 +25,14 @@ from pannier_sidecar.config.redis_settings import (
     RedisSettings,
     SentinelSettings,
 )
-from pannier_sidecar.fleet.redis.connection import Address, Argument, Connection, Refused, unheeded
+from pannier_sidecar.fleet.redis.connection import (
+    Address,
+    Argument,
+    Backoff,
+    Connection,
+    Refused,
+    unheeded,
+)
 from pannier_sidecar.fleet.redis.keys import Keys
 
 Login = list[tuple[Argument, ...]]
@@ -270,3 +277,36 @@ def _load_tls(
 ) -> ssl.SSLContext:
     """Loading is slow, so it is done again only when a file has changed, as in a rotation."""
     return client_context(ca_file, cert_file, key_file)
+
+
+# Keeps a connection to one replica, for the reads that it can show to be current.
+
+
+# Choosing again now and then spreads the fleet over replicas that were added or came back.
+CHOOSE_EVERY = 60.0
+PING_EVERY = 1.0
+
+
+class Replica:
+    def __init__(self, topology: Topology) -> None:
+        self.connection: Connection | None = None
+        self._topology = topology
+
+    async def run(self) -> None:
+        backoff = Backoff()
+        while True:
+            with suppress(Unavailable):
+                if addresses := await self._topology.replicas():
+                    await self._use(await self._topology.connect(random.choice(addresses)))
+                    backoff.reset()
+            await asyncio.sleep(backoff.pause())
+
+    async def _use(self, connection: Connection) -> None:
+        self.connection = connection
+        try:
+            for _ in range(int(CHOOSE_EVERY / PING_EVERY)):
+                await asyncio.sleep(PING_EVERY)
+                await connection.call("PING")
+        finally:
+            self.connection = None
+            connection.close()

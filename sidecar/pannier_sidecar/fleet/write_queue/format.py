@@ -5,7 +5,7 @@ that was ever written. Each format starts with its number and the version, which
 """
 
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.fleet.codec import Codec
+from pannier_sidecar.fleet.records import Codec
 
 FORMAT = 1
 # Format, version, TTL in seconds or 0, no_store, number of tags.

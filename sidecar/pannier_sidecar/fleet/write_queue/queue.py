@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from pannier_sidecar.cache.fleet import Unavailable
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.cache.origin import Outdated
+from pannier_sidecar.cache.ports import Outdated, Unavailable
 from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.fleet.redis.connection import HUNG_UP, Argument, Refused
 from pannier_sidecar.fleet.redis.scripts import Script

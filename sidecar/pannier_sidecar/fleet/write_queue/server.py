@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import structlog
 
-from pannier_sidecar.cache.fleet import Unavailable
 from pannier_sidecar.cache.model import CacheError, Code
+from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.config.namespace_settings import WriteBehindSettings
 from pannier_sidecar.config.redis_settings import RedisConnectionSettings
 from pannier_sidecar.config.settings import Settings

@@ -14,14 +14,28 @@ import asyncio
 import contextvars
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from math import inf
+from typing import NamedTuple, Self
 
 import structlog
 
-from pannier_sidecar.cache.model import CacheError, Code
-from pannier_sidecar.cache.read.answers import MISS, UNSURE_MISS, Answer, ReadOptions, failure
+from pannier_sidecar.cache.absences import Refusal
+from pannier_sidecar.cache.model import (
+    MISS,
+    NEVER,
+    UNSURE_MISS,
+    Answer,
+    CacheError,
+    Code,
+    Entry,
+    ReadOptions,
+    Record,
+    failure,
+)
+from pannier_sidecar.cache.ports import Ending, Lease
 from pannier_sidecar.cache.store import Store
-from pannier_sidecar.cache.validity.marks import TagCheck
+from pannier_sidecar.cache.validity import TagCheck
 
 log = structlog.get_logger()
 
@@ -166,3 +180,125 @@ class Flights:
         log.exception("a flight failed")
         for flight in flights:
             self.land(flight, _CRASHED, now)
+
+
+# Turns what a load returned into an entry, and decides whether it may be cached.
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """One load for a flight, by the origin or by an application."""
+
+    flight: Flight
+    lease: Lease | None
+    load_id: int
+    position: int
+    began_at: float
+
+    @classmethod
+    def begin(cls, store: Store, flight: Flight, lease: Lease | None, now: float) -> Self:
+        flight.marks_seen = store.marks.changes
+        load_id = store.context.new_load_id() if lease is None else lease.load_id
+        return cls(flight, lease, load_id, store.trust.position, now)
+
+    def give_up(self, ending: Ending) -> None:
+        """Gives the lease back, which tells the sidecars that wait for it how the load ended."""
+        if self.lease is not None:
+            self.lease.l2.release(self.lease, ending)
+            self.lease = None
+
+
+class Verdict(NamedTuple):
+    record: Record
+    entry: Entry
+    not_cached: str
+    """Why the record itself may not be cached, if so."""
+    is_invalidated: bool
+
+
+def judge(store: Store, attempt: Attempt, record: Record, now: float) -> Verdict:
+    """Gives the lease back unless the verdict is that the record may be cached."""
+    key = attempt.flight.key
+    if attempt.lease and attempt.lease.l2 is not store.l2 and not attempt.flight.is_current:
+        # After a reload, the record gets other tags than the sidecars of the former settings need.
+        attempt.give_up("ended")
+    record = store.with_own_tags(key, record)
+    entry = store.entry_of(record, attempt.load_id, attempt.position, attempt.began_at, now)
+    if attempt.flight.is_unsure and store.origin is None:
+        entry.recheck_at = NEVER  # It must not hide an original that Redis holds.
+    if reason := _why_not_cached(store, key, record, entry, now):
+        store.stats.note_not_cached(reason)
+        store.absences.note_record(key, reason, record, now)
+        store.next_loads.discard(key)
+        attempt.give_up("uncacheable")
+        if attempt.flight.is_current:
+            # The source has given a newer record, so the older one must not be served stale.
+            store.table.drop(key)
+        return Verdict(record, entry, reason, False)
+    if record.version:
+        store.versions.see(key, record.version, now)
+        if store.l2 is None and store.origin is None:
+            store.versions.see_cached(key, record.version, entry.fresh_until)
+    if is_invalidated := store.marks.kills(entry):
+        store.stats.not_cached["invalidated"] += 1
+        store.absences.note_tags(key, entry.tags, entry.position)
+        attempt.give_up("ended")
+    if is_invalidated or not attempt.flight.is_current:
+        store.absences.note_record(key, "invalidated", record, now)
+    else:
+        store.absences.note_stored(key)
+    return Verdict(record, entry, "", is_invalidated)
+
+
+def _why_not_cached(
+    store: Store, key: str, record: Record, entry: Entry, now: float
+) -> Refusal | None:
+    if record.no_store:
+        return "no_store"
+    if entry.fresh_until <= now:
+        return "zero_ttl"
+    if store.versions.is_outdated(key, record.version, now):
+        return "below_min_version"
+    return store.broken_limit(record)
+
+
+# Paces reads of Redis, whose replies may be a mebibyte each while heartbeats wait behind them.
+#
+# As in TCP's slow start, a window of keys may be under way, and it doubles with each round trip for
+# as long as the values turn out small.
+
+
+FIRST_WINDOW, SMALLEST_WINDOW, LARGEST_WINDOW = 64, 8, 1024
+WINDOW_BYTES = 4 << 20
+# A batch's hits are answered in one turn of the loop, which this keeps to a few milliseconds.
+MAX_BATCH_KEYS = 256
+
+
+class Lane:
+    def __init__(self, *, newest_first: bool) -> None:
+        """Under overload, the newest callers are the ones that are likely to be still waiting."""
+        self.queued: dict[Flight, None] = {}
+        self._newest_first = newest_first
+        self._window = FIRST_WINDOW
+        self._under_way = 0
+
+    def take(self) -> list[Flight]:
+        """The next batch, which is empty if the window is full."""
+        queued, room = self.queued, min(self._window - self._under_way, MAX_BATCH_KEYS)
+        if len(queued) <= room:
+            batch = list(queued)
+            queued.clear()
+        else:
+            batch = list(islice(reversed(queued) if self._newest_first else queued, max(room, 0)))
+            for flight in batch:
+                del queued[flight]
+        self._under_way += len(batch)
+        return batch
+
+    def end(self, keys: int, reply_bytes: int) -> None:
+        self._under_way -= keys
+        if self.queued or self._under_way:
+            fitting = max(WINDOW_BYTES * keys // (reply_bytes + 1), SMALLEST_WINDOW)
+            self._window = min(self._window + keys, fitting, LARGEST_WINDOW)
+        else:
+            self._window = FIRST_WINDOW

@@ -10,26 +10,28 @@ A has lost its lease, so it ends in a delete. Only a writer that no other overla
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from pannier_sidecar.cache.fleet import (
+from pannier_sidecar.cache.absences import Refusal
+from pannier_sidecar.cache.model import ANY_TAG, STOPPING, CacheError, Code, Record
+from pannier_sidecar.cache.ports import (
     RENEWALS_PER_LEASE,
     Fleet,
+    Invalidation,
     Lease,
+    Outdated,
+    Sink,
     Token,
     Unavailable,
     Write,
+    Written,
 )
-from pannier_sidecar.cache.model import ANY_TAG, STOPPING, CacheError, Code, Record
-from pannier_sidecar.cache.origin import Outdated, Sink, Written
-from pannier_sidecar.cache.read.screening import check_writable
-from pannier_sidecar.cache.store import Store
-from pannier_sidecar.cache.write.admission import is_outdated, may_end_a_lower_version, note_outcome
-from pannier_sidecar.cache.write.late import LateWrites
+from pannier_sidecar.cache.store import Store, check_writable
 from pannier_sidecar.tasks import TaskGroup
 
 # A Set holds its call, and its value as request, message and record.
@@ -177,3 +179,146 @@ class Sets:
         while lease is not None:
             await asyncio.sleep(self._store.settings.lease_ttl / RENEWALS_PER_LEASE)
             lease.l2.renew(lease)
+
+
+# Decides whether a Set's value may be cached, by all that this sidecar has heard.
+
+
+def is_outdated(store: Store, key: str, version: int, now: float) -> bool:
+    """Whether the key is known to have a higher version. Such a Set is never cached."""
+    if not version:
+        return False
+    cached = max(_version_in_l1(store, key), store.versions.cached.get(key, 0, now))
+    return version < cached or store.versions.is_outdated(key, version, now)
+
+
+def may_end_a_lower_version(store: Store, key: str, version: int) -> bool:
+    """Whether an outdated Set must still go to Redis, which removes any value that is older yet.
+
+    1. This sidecar hears of v3, and Redis then loses all that it had.
+    2. A new sidecar, which knows no better, stores v1.
+    3. A Set of v2 comes here. If it changed nothing, v1 would stay.
+    """
+    return store.l2 is not None and store.origin is None and _version_in_l1(store, key) < version
+
+
+def _version_in_l1(store: Store, key: str) -> int:
+    entry = store.table.peek(key)
+    return 0 if entry is None else store.context.version_of(entry.reply)
+
+
+def was_deleted_since_miss(store: Store, write: Write, now: float) -> bool:
+    """Whether an Invalidate or Delete is known to have covered the key after its writer's miss."""
+    if not write.missed_at:
+        return False
+    by_marks = store.marks.alive_from(write.record.tags, is_original=True)
+    return write.missed_at < max(by_marks, store.recent.last_delete(write.key, now))
+
+
+def may_store(store: Store, write: Write, now: float) -> bool:
+    """If not, the value may have been read before its source last changed."""
+    key, record = write.key, write.record
+    if record.no_store or (write.lease is None and is_outdated(store, key, record.version, now)):
+        return False
+    if write.operation == "authoritative_set":
+        return not was_deleted_since_miss(store, write, now)
+    if write.lease is not None:
+        # Redis knows best whether the key has changed: that would have ended the lease.
+        return write.lease.l2 is store.l2 and not store.marks.kills_load(
+            record.tags, write.as_of, write.lease.granted_at
+        )
+    if write.as_of:
+        return not store.has_changed_since(write.as_of, key, record.tags)
+    return not store.recent.holds_off(key, record.tags, record.version, now)
+
+
+def note_outcome(store: Store, write: Write) -> None:
+    """Notes for `pannier inspect` whether a write's value was cached, and if not, why."""
+    key, record, absences = write.key, write.record, store.absences
+    if write.outcome == "stored":
+        absences.note_stored(key)
+        return
+    now = store.context.clock()
+    if not (write.existed or record.no_store) and was_deleted_since_miss(store, write, now):
+        store.stats.not_cached["deleted_since_miss"] += 1
+        absences.note_refusal(key, "deleted_since_miss", "", now)
+    elif not write.is_atomic:
+        absences.note_tags(key, record.tags, write.as_of)
+        absences.note_record(key, _why_not_stored(store, write, now), record, now)
+
+
+def _why_not_stored(store: Store, write: Write, now: float) -> Refusal:
+    record = write.record
+    if limit := store.broken_limit(record):
+        return limit
+    if record.no_store:
+        return "no_store"
+    # A write that always invalidates is left undone only for its version, which Redis may know.
+    is_undone = write.outcome == "unchanged" and not write.is_conditional
+    if is_undone or is_outdated(store, write.key, record.version, now):
+        return "below_min_version"
+    if store.freshness.ttl(record) <= 0:
+        return "zero_ttl"
+    return "invalidated" if write.as_of else "held_off"
+
+
+# Invalidates a key again after a write whose outcome is unknown.
+#
+# 1. A write times out, and Set invalidates its key.
+# 2. A read loads the old value, and caches it.
+# 3. The origin carries the write out.
+
+
+# A round lasts one `origin.timeout`. A key is invalidated this many rounds after its write failed.
+ROUNDS = (1, 2, 4, 8, 16)
+_UNKNOWN_OUTCOMES = (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE)
+
+
+def may_yet_land(error: BaseException) -> bool:
+    """Whether a write that ended in this error may have been carried out, or may be yet."""
+    if isinstance(error, CacheError):
+        return error.code in _UNKNOWN_OUTCOMES
+    return isinstance(error, asyncio.CancelledError)
+
+
+class LateWrites:
+    def __init__(self, store: Store, fleet: Fleet) -> None:
+        self._store = store
+        self._fleet = fleet
+        self._newest_first = deque((set[str]() for _ in range(max(ROUNDS))), max(ROUNDS))
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def horizon(self) -> float:
+        """For how long after it was sent a write is still expected to land."""
+        return self._round_seconds() * (max(ROUNDS) + 1)
+
+    def note(self, key: str, error: BaseException) -> None:
+        if not may_yet_land(error):
+            return
+        # Bounded, or an origin that is down would have its writers flood the log.
+        if len(self._newest_first[0]) < self._store.context.limits.max_keys_per_call:
+            self._newest_first[0].add(key)
+        self._schedule()
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _schedule(self) -> None:
+        if self._timer is None and any(self._newest_first):
+            self._timer = asyncio.get_running_loop().call_later(
+                self._round_seconds(), self._end_round
+            )
+
+    def _end_round(self) -> None:
+        keys = list({key for age in ROUNDS for key in self._newest_first[age - 1]})
+        self._newest_first.appendleft(set())
+        for part in Invalidation(self._store.name, keys, source="set").in_slices():
+            self._fleet.submit(part)
+        self._timer = None
+        self._schedule()
+
+    def _round_seconds(self) -> float:
+        origin = self._store.settings.origin
+        return 1 if origin is None else origin.timeout

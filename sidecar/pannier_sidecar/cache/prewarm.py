@@ -5,10 +5,9 @@ from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple
 
-from pannier_sidecar.cache.model import CacheError, Code
-from pannier_sidecar.cache.read.answers import Answer, ReadOptions, Served
-from pannier_sidecar.cache.read.flights import Call
-from pannier_sidecar.cache.read.reader import Reader
+from pannier_sidecar.cache.flight import Call
+from pannier_sidecar.cache.model import Answer, CacheError, Code, ReadOptions, Served
+from pannier_sidecar.cache.read import Reader
 from pannier_sidecar.cache.store import Store
 
 # Enough keys under way to fill an origin's batches, in slices short enough not to hold hits up.

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from pannier_sidecar.cache.fleet import Fleet, Unavailable
-from pannier_sidecar.cache.model import ANY_TAG, NEVER, Record
-from pannier_sidecar.cache.read.admission import Attempt, judge
-from pannier_sidecar.cache.read.answers import Answer, Served
-from pannier_sidecar.cache.read.flights import Flight, Flights
+from pannier_sidecar.cache.flight import Attempt, Flight, Flights, judge
+from pannier_sidecar.cache.model import ANY_TAG, NEVER, Answer, Record, Served
+from pannier_sidecar.cache.ports import Fleet, Unavailable
 from pannier_sidecar.cache.store import Store
 
 

@@ -13,9 +13,9 @@ import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from pannier_sidecar.cache.cache import Cache
-from pannier_sidecar.cache.fleet import Invalidation, Unavailable
-from pannier_sidecar.cache.write.late import may_yet_land
+from pannier_sidecar.cache.namespace import Cache
+from pannier_sidecar.cache.ports import Invalidation, Unavailable
+from pannier_sidecar.cache.write import may_yet_land
 from pannier_sidecar.fleet.log.entries import new_nonce
 from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.log.writer import Writer

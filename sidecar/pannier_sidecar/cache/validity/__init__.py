@@ -1,1 +1,0 @@
-"""What this sidecar knows of invalidations, and so which values it may believe."""

@@ -1,1 +1,0 @@
-"""The write path: Set, in each write mode."""

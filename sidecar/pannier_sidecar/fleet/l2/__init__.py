@@ -1,1 +1,0 @@
-"""Values and leases in Redis."""
