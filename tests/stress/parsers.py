@@ -22,9 +22,9 @@ from pannier_sidecar.fleet.records import CODEC
 from pannier_sidecar.fleet.write_queue import format as queued
 from pannier_sidecar.origins.http_headers import limit_lifetime, read_record, retry_after
 from pannier_sidecar.origins.source import SourceError
-from pannier_sidecar.rpc.plain_gets import PlainGets
+from pannier_sidecar.rpc.reads import PlainGets
 from pannier_sidecar.rpc.replies import encode_hit
-from pannier_sidecar.rpc.stamps import StampFile
+from pannier_sidecar.rpc.reuse import StampFile
 from pannier_sidecar.rpc.transport import wire
 
 PARSERS = {}

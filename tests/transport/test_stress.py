@@ -7,8 +7,8 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from pannier_sidecar.rpc.transport import budget, uploads
-from pannier_sidecar.rpc.transport.request import WINDOW_BYTES
+from pannier_sidecar.rpc.transport import budget
+from pannier_sidecar.rpc.transport.call import WINDOW_BYTES
 from tests.transport.interop import DIRECT, HIT, UNARY, allow_many_sockets, pb, services
 from tests.transport.raw_client import LARGEST_WINDOW, RawClient, encode
 
@@ -138,7 +138,7 @@ def test_clients_that_never_read_are_dropped_once_past_the_budget(connect, stub)
 
 
 def test_large_requests_take_turns_and_lose_theirs_if_they_stall(connect, stub):
-    client, turns = connect(), uploads.UPLOAD_BYTES // MIB
+    client, turns = connect(), budget.UPLOAD_BYTES // MIB
     body = encode(payload=bytes(MIB))[:-1]
     streams = [client.begin(body, end=False) for _ in range(3 * turns)]
     while not (refused := [s for s in streams if client.responses[s].closed]):

@@ -17,9 +17,8 @@ from pannier_sidecar.rpc.direct import direct_handler
 from pannier_sidecar.rpc.read_stream import ReadStreams
 from pannier_sidecar.rpc.reads import Reads
 from pannier_sidecar.rpc.reuse import Grants
-from pannier_sidecar.rpc.servicer import CacheServicer
+from pannier_sidecar.rpc.servicer import CacheServicer, Watchers
 from pannier_sidecar.rpc.transport import Server, create_server
-from pannier_sidecar.rpc.watch import Watchers
 from pannier_sidecar.rpc.writes import Writes
 
 SERVICE = pb.DESCRIPTOR.services_by_name["CacheService"]

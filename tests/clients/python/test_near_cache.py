@@ -296,7 +296,7 @@ async def test_a_file_that_cannot_be_written_is_emptied_until_it_can(
 async def test_a_deleted_folder_is_made_again(world, connect, monkeypatch):
     # The test's own folder can be too deep for a unix socket's path.
     folder = Path(world.enter_context(tempfile.TemporaryDirectory()))
-    monkeypatch.setattr("pannier_sidecar.rpc.stamps.SHARED_MEMORY", folder)
+    monkeypatch.setattr("pannier_sidecar.rpc.reuse.SHARED_MEMORY", folder)
     sidecar = await world.sidecar(**LONG_REUSE)
     path = Path((await stamp_file(sidecar)).path)
     shutil.rmtree(path.parent)

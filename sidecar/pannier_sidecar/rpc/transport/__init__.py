@@ -3,14 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from .context import control_of, trace_headers
-from .direct import as_method_handler
-from .grpcio_server import GrpcioServer
-from .interface import DirectHandler, Options, Responder, Server, Shortcut
-from .nghttp2_server import Nghttp2Server
-from .shedding import CAUSES as SHED_CAUSES
-from .streams import StreamControl
-from .wire import PREFIX_BYTES, StatusError, frame
+from pannier_sidecar.rpc.transport.budget import CAUSES as SHED_CAUSES
+from pannier_sidecar.rpc.transport.call import control_of, trace_headers
+from pannier_sidecar.rpc.transport.grpcio_server import GrpcioServer
+from pannier_sidecar.rpc.transport.interface import (
+    DirectHandler,
+    Options,
+    Responder,
+    Server,
+    Shortcut,
+    as_method_handler,
+)
+from pannier_sidecar.rpc.transport.nghttp2_server import Nghttp2Server
+from pannier_sidecar.rpc.transport.sender import StreamControl
+from pannier_sidecar.rpc.transport.wire import PREFIX_BYTES, StatusError, frame
 
 __all__ = [
     "PREFIX_BYTES",

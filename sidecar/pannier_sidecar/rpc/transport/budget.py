@@ -6,11 +6,79 @@ still bring more than fits, so past a last limit a large reply is refused.
 """
 
 import asyncio
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from time import monotonic
+from typing import Protocol
 
-from .shedding import SWEEP_SECONDS, Progress, Shedding
+import structlog
+from grpc import StatusCode
+
+from pannier_sidecar.episodes import Episodes
+from pannier_sidecar.rpc.transport.wire import StatusError
+
+# The ways in which the transport sheds load. Each has a count and a log line.
+
+
+log = structlog.get_logger()
+
+CAUSES = {
+    "late_read": "the sidecar is short of CPU: a read used half its deadline in waiting to begin",
+    "stalled_reader": "a client stopped reading its replies while memory was short",
+    "stalled_request": "a large request stalled halfway while others were waiting",
+    "unread_replies": "the replies that clients have not read are at their limit",
+    "waiting_requests": "the requests that are unfinished or waiting are at their limit",
+}
+# Stalls are counted in sweeps, not in seconds, so that a pause of our own blames no client.
+SWEEP_SECONDS = 0.1
+_STALLED_SWEEPS = 10
+# A client that moves less than this in all those sweeps has stalled.
+_PROGRESS_BYTES = 32 << 10
+
+
+def refusal(cause: str, limit_bytes: int | None = None) -> StatusError:
+    limit = f" of {limit_bytes} bytes" if limit_bytes else ""
+    return StatusError(StatusCode.RESOURCE_EXHAUSTED, CAUSES[cause] + limit)
+
+
+def is_too_late(waited: float, timeout: float) -> bool:
+    """Refusing such reads keeps the queue short enough for the others to be answered in time."""
+    return waited > timeout / 2
+
+
+class Shedding:
+    def __init__(self, counts: Counter[str]) -> None:
+        counts.update(dict.fromkeys(CAUSES, 0))
+        self._counts = counts
+        self._episodes = Episodes()
+
+    def __call__(self, cause: str, limit_bytes: int | None = None) -> StatusError:
+        """Counts one case, and returns the refusal to give the caller."""
+        self.count(cause, monotonic())
+        return refusal(cause, limit_bytes)
+
+    def count(self, cause: str, now: float) -> None:
+        self._counts[cause] += 1
+        if self._episodes.begins(cause, now):
+            log.warning(CAUSES[cause], cause=cause)
+
+
+class Progress:
+    """Tells a slow client from one that has stopped."""
+
+    moved_bytes = 0
+    _idle_sweeps = 0
+
+    def restart(self) -> None:
+        self.moved_bytes = self._idle_sweeps = 0
+
+    def has_stalled(self) -> bool:
+        """It is asked once in each sweep."""
+        self._idle_sweeps += 1
+        if self.moved_bytes >= _PROGRESS_BYTES:
+            self.restart()
+        return self._idle_sweeps >= _STALLED_SWEEPS
+
 
 # Past this much in all, memory is short: the allowance shrinks, and stalled clients are dropped.
 BUFFER_BYTES = 32 << 20
@@ -154,3 +222,58 @@ class Account:
         self.set_unread(0)
         for stream_id in list(self.large_replies):
             self.release_reply(stream_id)
+
+
+# Lets large requests take turns. Flow control keeps the others in their clients meanwhile.
+
+
+# It is small, because each request is copied several times on its way to Redis.
+UPLOAD_BYTES = 12 << 20
+# A short list of many keys costs as much as a large value.
+_LEAST_TURN_BYTES = 512 << 10
+
+
+class Upload(Protocol):
+    progress: Progress
+
+    def take_turn(self) -> None: ...
+    def lose_turn(self) -> None:
+        """Nothing has arrived for a second while others were waiting."""
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._waiting: OrderedDict[Upload, int] = OrderedDict()
+        self._turns: dict[Upload, int] = {}
+        self._free_bytes = UPLOAD_BYTES
+        self._takes_newest = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def enter(self, upload: Upload, size: int) -> None:
+        self._waiting[upload] = max(size, _LEAST_TURN_BYTES)
+        self._admit()
+
+    def leave(self, upload: Upload) -> None:
+        self._waiting.pop(upload, None)
+        if size := self._turns.pop(upload, 0):
+            self._free_bytes += size
+            self._admit()
+
+    def _admit(self) -> None:
+        """Admits while any room is free, so that no request is too large for it."""
+        while self._waiting and self._free_bytes > 0:
+            # From both ends in turn: nobody starves, or waits out a whole crowd of stalled clients.
+            self._takes_newest = not self._takes_newest
+            upload, size = self._waiting.popitem(last=self._takes_newest)
+            self._turns[upload] = size
+            self._free_bytes -= size
+            upload.take_turn()
+        if self._waiting and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        self._timer = None
+        for upload in list(self._turns) if self._waiting else ():
+            if upload.progress.has_stalled():
+                upload.lose_turn()
+        self._admit()

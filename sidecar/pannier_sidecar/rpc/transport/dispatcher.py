@@ -1,29 +1,70 @@
 """Turns a connection's HTTP/2 events into calls, and starts their handlers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
+from operator import itemgetter
 from time import monotonic
 from typing import Any
 
 import ngh2
+from grpc import StatusCode
 from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
+from pannier_sidecar.rpc.transport import wire
+from pannier_sidecar.rpc.transport.budget import SMALL_REPLY_BYTES, Uploads, is_too_late, refusal
+from pannier_sidecar.rpc.transport.call import (
+    IncomingRequest,
+    OpenCalls,
+    Route,
+    ServerCall,
+    ServicerContext,
+)
+from pannier_sidecar.rpc.transport.interface import DirectHandler, MethodTable, Shortcut
+from pannier_sidecar.rpc.transport.listeners import check_token
+from pannier_sidecar.rpc.transport.sender import Nghttp2StreamControl, Sender
+from pannier_sidecar.rpc.transport.wire import (
+    OK_TRAILERS,
+    PREFIX_BYTES,
+    RESPONSE_HEADERS,
+    Headers,
+    StatusError,
+)
 from pannier_sidecar.tasks import TaskGroup
 
-from . import wire
-from .budget import SMALL_REPLY_BYTES
-from .call import OpenCalls, ServerCall
-from .context import ServicerContext
-from .request import IncomingRequest
-from .routes import Route, Routes
-from .sender import Sender
-from .shedding import is_too_late, refusal
-from .streams import Nghttp2StreamControl
-from .uploads import Uploads
-from .wire import OK_TRAILERS, PREFIX_BYTES, RESPONSE_HEADERS, Headers, StatusError
+# Finds who answers a call, in a way that its connection can reuse for the next one.
+#
+# A client sends its headers in the same order each time, but grpc-timeout and trace headers change
+# with every call. So a route remembers where the deciding headers stood, and what they were.
+# The token is one of them, so a call with none, or with another, is never taken for the last one.
+
+
+_DECIDING = {b":method", b":path", b"content-type", b"grpc-encoding", b"authorization"}
+
+
+@dataclass(slots=True)
+class Routes:
+    table: MethodTable
+    shortcuts: Mapping[str, Shortcut]
+    direct: Mapping[str, DirectHandler]
+
+    def find(self, headers: Headers, token: bytes | None) -> Route:
+        """Raises StatusError if the headers alone decide the call."""
+        fields = dict(headers)
+        wire.check_request_headers(fields)
+        if token is not None:
+            check_token(fields.get(b"authorization", b""), token)
+        path = fields.get(b":path", b"").decode(errors="replace")
+        if (method := self.table.find_method(path)) is None:
+            raise StatusError(StatusCode.UNIMPLEMENTED, f"no method {path!r}")
+        # A traced call needs a task, so it goes to the coroutine that wraps its direct handler.
+        direct = None if self.table.options.around_calls else self.direct.get(path)
+        pick = itemgetter(*[at for at, (name, _) in enumerate(headers) if name in _DECIDING])
+        shortcut, is_read = self.shortcuts.get(path), path in self.table.options.reads
+        return Route(len(headers), pick, pick(headers), path, method, shortcut, direct, is_read)
+
 
 # So many waiting calls start in one piece of the scheduler's work.
 _CALLS_AT_A_TIME = 32

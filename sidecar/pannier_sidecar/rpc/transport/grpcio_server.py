@@ -7,12 +7,22 @@ from typing import Any
 
 import grpc
 
-from .interface import TRACE_HEADERS, MethodHandler, Options
-from .listeners import SOCKET_MODE, BoundAddress, listen
-from .methods import Method, MethodTable
-from .security import Certificates, check_token
-from .standard import StandardServices
-from .wire import StatusError, parse_request
+from pannier_sidecar.rpc.transport.interface import (
+    TRACE_HEADERS,
+    Method,
+    MethodHandler,
+    MethodTable,
+    Options,
+    StandardServices,
+)
+from pannier_sidecar.rpc.transport.listeners import (
+    SOCKET_MODE,
+    BoundAddress,
+    Certificates,
+    check_token,
+    listen,
+)
+from pannier_sidecar.rpc.transport.wire import StatusError, parse_request
 
 # grpc.aio takes calls off its queue one at a time, and by default cancels those past 1,000.
 _MAX_QUEUED_CALLS = 100_000
