@@ -2,14 +2,14 @@
 
 `submit` only queues. `_dispatch` runs at most once per turn of the loop and turns what is queued
 into requests, so the misses of one turn share a batch, as do all that the limits hold back.
-Writes share the limits, but not the breaker: an origin that only fails writes is still read.
+Writes share the queue and the limits. They bypass the breaker, and their pushback holds back only
+writes, so that an origin that fails only writes is still read.
 """
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
-from math import inf
 from typing import Any
 
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Record
@@ -17,7 +17,6 @@ from pannier_sidecar.cache.ports import Load, SharedRate, Written
 from pannier_sidecar.config.origin_settings import BatchingOriginSettings, CommonOriginSettings
 from pannier_sidecar.config.templates import KeyTemplate
 from pannier_sidecar.origins.breaker import Breaker
-from pannier_sidecar.origins.load_queue import Line, LoadQueue, first_of
 from pannier_sidecar.origins.origin_calls import (
     STOPPING,
     Cause,
@@ -28,11 +27,17 @@ from pannier_sidecar.origins.origin_calls import (
     list_keys,
     refusal,
 )
+from pannier_sidecar.origins.origin_queue import Line, OriginQueue, Waiter, WriteTurn, first_of
 from pannier_sidecar.origins.pacing import Alarm, ConcurrencyLimit, Pushback, Throttle
 from pannier_sidecar.origins.source import Results, Source, SourceError, Versions, WritableSource
 
 # The rest of the slots stay free, so that a live read need not wait behind a prewarm or writes.
 _BACKGROUND_SHARE = 0.75
+# Well within the 4 MiB that a stock gRPC server accepts.
+_BATCH_BYTES = 1024 * 1024
+
+Batch = dict[str, Record]
+Send = Callable[[Batch], Awaitable[Versions]]
 
 
 class Gateway(OriginStats):
@@ -51,13 +56,15 @@ class Gateway(OriginStats):
         self._url_path = settings.url_path
         self._checks_keys = template.has_parts or self._url_path is not None
         self._loop = asyncio.get_running_loop()
-        self._queue = LoadQueue(settings, self._shed)
+        self._queue = OriginQueue(settings, self._shed)
         self._requests = Requests(source, settings.timeout, self, self._end)
-        self._writer = OriginWriter(source, settings, self, self._dispatch_soon)
+        self._writing: set[WriteTurn] = set()
+        """The writes that have left the queue, and hold a slot."""
         self._limit = ConcurrencyLimit(settings.max_concurrency)
         self._throttle = Throttle(settings.max_rate, fleet_rate, self._dispatch_soon)
         self._breaker = Breaker(namespace, settings.breaker)
         self._pushback = Pushback()
+        self._write_pushback = Pushback()
         self._alarm = Alarm(self._dispatch_soon)
         self._batch_window = (
             settings.batch_window if isinstance(settings, BatchingOriginSettings) else 0.0
@@ -69,11 +76,11 @@ class Gateway(OriginStats):
 
     @property
     def in_flight(self) -> int:
-        return len(self._requests.under_way) + self._writer.under_way
+        return len(self._requests.under_way) + len(self._writing)
 
     @property
     def queued(self) -> int:
-        return len(self._queue) + len(self._writer.waiting)
+        return len(self._queue) + len(self._queue.writes)
 
     @property
     def concurrency_limit(self) -> int:
@@ -114,10 +121,16 @@ class Gateway(OriginStats):
         return result
 
     async def write_many(self, records: Mapping[str, Record]) -> dict[str, Written | CacheError]:
-        """A result for every key. See `WritableSource.store` for the codes."""
+        """Returns a result for every key. See `WritableSource.store` for the codes."""
         objections = {key: error for key in records if (error := self._objection(key))}
         others = {key: record for key, record in records.items() if key not in objections}
-        return await self._writer.write(others, self._background_slots()) | objections
+        source = self._source
+        if not (self._settings.is_writable and isinstance(source, WritableSource)):
+            read_only = CacheError(Code.FAILED_PRECONDITION, "the origin is read-only")
+            return {key: objections.get(key, read_only) for key in records}
+        send, max_timeouts = partial(self._store, source), self._settings.breaker.failures
+        batches = WriteBatches(others, source.write_batch_keys, send, max_timeouts)
+        return await batches.run(self._background_slots()) | objections
 
     def list_keys(self) -> AsyncIterator[list[str]]:
         return list_keys(self._source, self._settings.listing_timeout, self)
@@ -127,14 +140,38 @@ class Gateway(OriginStats):
             return
         self._is_closed = True
         self._alarm.cancel()
-        _fail(self._queue.take_all(), STOPPING)
-        self._writer.close()
+        _fail([*self._queue.take_all(), *self._queue.writes], STOPPING)
+        self._queue.writes.clear()
         await self._requests.close()
         await self._throttle.close()
         await self._source.close()
 
+    async def _store(self, source: WritableSource, batch: Batch) -> Versions:
+        """Waits for a turn in the queue, and then writes the batch in one request."""
+        if self._is_closed:
+            raise CacheError(STOPPING.code, STOPPING.message)
+        turn, pushback = WriteTurn(self._loop.time()), self._write_pushback
+        self._queue.add_write(turn)
+        self._dispatch_soon()
+        try:
+            if (refused := await turn.outcome) is not None:
+                raise CacheError(refused.code, refused.message)
+            if any(pushback.holds(key, self._loop.time()) for key in batch):
+                raise self._count_refusal("retry_after", 1)
+            store = source.store(batch)
+            results = await call(store, self._settings.timeout, self, Code.UNAVAILABLE)
+        except SourceError as error:
+            pushback.observe(dict.fromkeys(batch, error), self._loop.time())
+            raise
+        finally:
+            self._queue.writes.pop(turn, None)
+            self._writing.discard(turn)
+            self._dispatch_soon()
+        pushback.observe(results, self._loop.time())
+        return results
+
     def _screen(self, load: Load, now: float) -> bool:
-        """Ends a load that may not even queue."""
+        """Returns whether a load may queue, and ends one that may not."""
         if (error := self._objection(load.key)) is not None:
             self._loop.call_soon(load.on_end, load, error)
         elif self._pushback.holds(load.key, now):
@@ -154,10 +191,13 @@ class Gateway(OriginStats):
             return CacheError(Code.INVALID_ARGUMENT, objection)
         return None
 
-    def _shed(self, loads: Sequence[Load], cause: Cause) -> None:
+    def _shed(self, waiters: Sequence[Waiter], cause: Cause) -> None:
+        self._loop.call_soon(_fail, waiters, self._count_refusal(cause, len(waiters)))
+
+    def _count_refusal(self, cause: Cause, count: int) -> CacheError:
         error = self._breaker.refusal() if cause == "breaker" else refusal(cause, self._settings)
-        self.count_shed(cause, error, len(loads))
-        self._loop.call_soon(_fail, loads, error)
+        self.count_shed(cause, error, count)
+        return error
 
     def _dispatch_soon(self) -> None:
         if not self._will_dispatch:
@@ -179,22 +219,24 @@ class Gateway(OriginStats):
         self._grant_writes(now)
         if queue.background and not queue.live and not self._breaker.is_open:
             self._send_from(queue.background, self._background_slots(), now)
-        self._alarm.set(min(queue.trim(now, self._measure), self._writer.expire(now)))
+        self._alarm.set(queue.trim(now, self._measure))
 
     def _background_slots(self) -> int:
         return max(1, int(self._limit.value * _BACKGROUND_SHARE))
 
     def _grant_writes(self, now: float) -> None:
-        """Writes and live loads go in order of arrival, but writes never fill every slot."""
-        writer, live = self._writer, self._queue.live
+        """Lets writes go, in order of arrival with live loads. They never fill every slot."""
+        writes, live = self._queue.writes, self._queue.live
         while (
-            writer.waiting
-            and writer.under_way < self._background_slots()
+            writes
+            and len(self._writing) < self._background_slots()
             and self.in_flight < self._limit.value
-            and not (live and first_of(live).queued_at < writer.first_queued_at)
+            and not (live and first_of(live).queued_at < first_of(writes).queued_at)
             and self._throttle.take(now)
         ):
-            writer.grant_first()
+            turn, _ = writes.popitem(last=False)
+            self._writing.add(turn)
+            turn.end(None)
 
     def _send_from(self, line: Line, slots: int, now: float) -> None:
         queue, requests = self._queue, self._requests
@@ -270,117 +312,19 @@ class Gateway(OriginStats):
             self._queue.put_back(load)
 
 
-def _fail(loads: Sequence[Load], error: CacheError) -> None:
-    for load in loads:
-        load.on_end(load, error)
+def _fail(waiters: Sequence[Waiter], error: CacheError) -> None:
+    for waiter in waiters:
+        if isinstance(waiter, Load):
+            waiter.on_end(waiter, error)
+        else:
+            waiter.end(error)
 
 
-# Writes on their way to an origin: their batches, and their wait for a turn.
+class WriteBatches:
+    """Writes many records. A batch that one record may have spoiled is sent again in halves.
 
-
-# Well within the 4 MiB that a stock gRPC server accepts.
-_BATCH_BYTES = 1024 * 1024
-
-Batch = dict[str, Record]
-Send = Callable[[Batch], Awaitable[Versions]]
-
-
-class OriginWriter:
-    """Each request waits until the gateway, which `on_change` wakes, grants it a turn."""
-
-    def __init__(
-        self,
-        source: Source,
-        settings: CommonOriginSettings,
-        stats: OriginStats,
-        on_change: Callable[[], None],
-    ) -> None:
-        self.under_way = 0
-        self.waiting: OrderedDict[asyncio.Future[CacheError | None], float] = OrderedDict()
-        """Each turn, which ends with None or a refusal, and when it was asked for."""
-        self._source = (
-            source if settings.is_writable and isinstance(source, WritableSource) else None
-        )
-        self._settings = settings
-        self._stats = stats
-        self._on_change = on_change
-        self._pushback = Pushback()
-        self._clock = asyncio.get_running_loop().time
-        self._is_closed = False
-
-    @property
-    def first_queued_at(self) -> float:
-        return next(iter(self.waiting.values()), inf)
-
-    async def write(self, records: Batch, concurrency: int) -> dict[str, Written | CacheError]:
-        if (source := self._source) is None:
-            read_only = CacheError(Code.FAILED_PRECONDITION, "the origin is read-only")
-            return dict.fromkeys(records, read_only)
-        send, max_timeouts = partial(self._send, source), self._settings.breaker.failures
-        return await Delivery(records, source.write_batch_keys, send, max_timeouts).run(concurrency)
-
-    def grant_first(self) -> None:
-        self.under_way += 1
-        self.waiting.popitem(last=False)[0].set_result(None)
-
-    def expire(self, now: float) -> float:
-        """Refuses the requests that have waited too long. Returns when to be called again."""
-        while self.waiting:
-            if now < (expires_at := self.first_queued_at + self._settings.queue_timeout):
-                return expires_at
-            self.waiting.popitem(last=False)[0].set_result(self._shed("queue_timeout"))
-        return inf
-
-    def close(self) -> None:
-        self._is_closed = True
-        while self.waiting:
-            self.waiting.popitem()[0].set_result(STOPPING)
-
-    async def _send(self, source: WritableSource, batch: Batch) -> Versions:
-        await self._take_turn()
-        try:
-            if any(self._pushback.holds(key, self._clock()) for key in batch):
-                raise self._shed("retry_after")
-            store = source.store(batch)
-            results = await call(store, self._settings.timeout, self._stats, Code.UNAVAILABLE)
-        except SourceError as error:
-            self._pushback.observe(dict.fromkeys(batch, error), self._clock())
-            raise
-        finally:
-            self._end_turn()
-        self._pushback.observe(results, self._clock())
-        return results
-
-    async def _take_turn(self) -> None:
-        if self._is_closed:
-            raise CacheError(STOPPING.code, STOPPING.message)
-        if len(self.waiting) >= self._settings.max_queued:
-            raise self._shed("queue_full")
-        turn = asyncio.Future[CacheError | None]()
-        self.waiting[turn] = self._clock()
-        self._on_change()
-        try:
-            # Shielded, so that a turn granted in the instant of a cancellation is seen below.
-            error = await asyncio.shield(turn)
-        except asyncio.CancelledError:
-            if self.waiting.pop(turn, None) is None and turn.result() is None:
-                self._end_turn()
-            raise
-        if error is not None:
-            raise CacheError(error.code, error.message)
-
-    def _end_turn(self) -> None:
-        self.under_way -= 1
-        self._on_change()
-
-    def _shed(self, cause: Cause) -> CacheError:
-        error = refusal(cause, self._settings)
-        self._stats.count_shed(cause, error)
-        return error
-
-
-class Delivery:
-    """Writes many records. A batch that one record may have spoiled is sent again in halves."""
+    Only a few batches are in the queue at a time, so that a read never waits behind a backlog.
+    """
 
     def __init__(self, records: Batch, batch_keys: int, send: Send, max_timeouts: int) -> None:
         self._batches = deque(_batches(records, batch_keys))

@@ -1,15 +1,21 @@
-"""Where loads wait for their turn at the origin, and which of them are shed.
+"""Where loads and writes wait for their turn at the origin, and which of them are shed.
 
 Loads go in order of arrival, so callers who keep the origin just busy are all served. The queue is
 kept short from its tail instead: a load that would be answered too late is refused as it arrives,
 and so is one that would wait past TARGET_DELAY while the origin is overloaded.
+
+Background loads and writes each have a line of their own, bounded only in length and in time.
 """
 
+from asyncio import Future
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from math import exp, inf
+from typing import TypeVar
 
+from pannier_sidecar.cache.model import CacheError
 from pannier_sidecar.cache.ports import Load
 from pannier_sidecar.config.origin_settings import CommonOriginSettings
 from pannier_sidecar.origins.origin_calls import Cause
@@ -22,25 +28,45 @@ _CAUTIOUS, _HOPEFUL = 1.25, 0.5
 # Replies vary, so a load needs time for a usual one and as much again, up to these seconds.
 _MAX_SLACK = 0.25
 
+T = TypeVar("T", bound="Waiter")
 Line = OrderedDict[Load, None]
 
 
-def first_of(line: Line) -> Load:
+def first_of(line: OrderedDict[T, None]) -> T:
     return next(iter(line))
 
 
-class LoadQueue:
+@dataclass(slots=True, eq=False)
+class WriteTurn:
+    """The place in the queue of one request that writes."""
+
+    queued_at: float
+    outcome: Future[CacheError | None] = field(default_factory=Future)
+
+    def end(self, refusal: CacheError | None) -> None:
+        """Lets the request go, or refuses it. Its caller may have just been cancelled."""
+        if not self.outcome.done():
+            self.outcome.set_result(refusal)
+
+
+Waiter = Load | WriteTurn
+
+
+class OriginQueue:
+    """Its length, its iteration and `take_all` cover only loads, which the breaker may refuse."""
+
     def __init__(
-        self, settings: CommonOriginSettings, shed: Callable[[Sequence[Load], Cause], None]
+        self, settings: CommonOriginSettings, shed: Callable[[Sequence[Waiter], Cause], None]
     ) -> None:
         self.live = Line()
         self.background = Line()
+        self.writes = OrderedDict[WriteTurn, None]()
         self.is_gathering = False
         """The live loads wait to fill a batch or for a probe, not for a slow origin."""
         self._max_queued = settings.max_queued
         self._timeout = settings.queue_timeout
         self._shed = shed
-        self._refused: defaultdict[Cause, list[Load]] = defaultdict(list)
+        self._refused: defaultdict[Cause, list[Waiter]] = defaultdict(list)
         """What `trim` is yet to hand to `shed`, all at once."""
         self._saturation = Saturation()
         self._arrived = 0
@@ -78,6 +104,12 @@ class LoadQueue:
         if excess:
             self._shed(excess, "queue_full")
 
+    def add_write(self, turn: WriteTurn) -> None:
+        if len(self.writes) >= self._max_queued:
+            self._shed([turn], "queue_full")
+        else:
+            self.writes[turn] = None
+
     def promote(self, load: Load, now: float) -> None:
         load.is_background = False
         if self.background.pop(load, self) is None:
@@ -112,7 +144,7 @@ class LoadQueue:
         return loads
 
     def next_in(self, line: Line, now: float) -> Load | None:
-        """First sheds the live loads that have waited, and could no longer be in time."""
+        """Returns the line's next load, after shedding those that could no longer be in time."""
         while line:
             load = first_of(line)
             is_in_time = load.deadline >= now + self._reply_seconds
@@ -142,17 +174,24 @@ class LoadQueue:
             self._trim_tail(now)
         self._arrived = 0 if is_held_up else len(self.live)
         self.is_gathering = False
-        next_at = saturation.next_look_at
-        for line in (self.live, self.background):
-            while line:
-                if now < (expires_at := first_of(line).queued_at + self._timeout):
-                    next_at = min(next_at, expires_at)
-                    break
-                self._refuse(line.popitem(last=False)[0], "queue_timeout", now)
+        next_at = min(
+            saturation.next_look_at,
+            self._expire(self.live, now),
+            self._expire(self.background, now),
+            self._expire(self.writes, now),
+        )
         while self._refused:
-            cause, loads = self._refused.popitem()
-            self._shed(loads, cause)
+            cause, waiters = self._refused.popitem()
+            self._shed(waiters, cause)
         return next_at
+
+    def _expire(self, line: OrderedDict[T, None], now: float) -> float:
+        """Refuses what has waited for `queue_timeout`. Returns when the next will have."""
+        while line:
+            if now < (expires_at := first_of(line).queued_at + self._timeout):
+                return expires_at
+            self._refuse(line.popitem(last=False)[0], "queue_timeout", now)
+        return inf
 
     def _trim_tail(self, now: float) -> None:
         live, saturation = self.live, self._saturation
@@ -171,9 +210,10 @@ class LoadQueue:
             del live[load]
             self._arrived -= 1
 
-    def _refuse(self, load: Load, cause: Cause, now: float) -> None:
-        self._saturation.shed_at = now
-        self._refused[cause].append(load)
+    def _refuse(self, waiter: Waiter, cause: Cause, now: float) -> None:
+        if isinstance(waiter, Load):
+            self._saturation.shed_at = now
+        self._refused[cause].append(waiter)
 
 
 # Tells a burst from an overload, and measures how fast the origin works a queue off.
