@@ -7,7 +7,7 @@ import ssl
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import FilePath, SecretStr, StringConstraints, model_validator
 
@@ -27,7 +27,7 @@ def client_context(
     return context
 
 
-class OriginTlsSettings(Section):
+class ClientTlsSettings(Section):
     ca_file: FilePath | None = None
     """A private CA's certificate, trusted in place of the usual ones."""
     cert_file: FilePath | None = None
@@ -35,8 +35,10 @@ class OriginTlsSettings(Section):
     key_file: FilePath | None = None
     """The client certificate's key."""
 
+
+class OriginTlsSettings(ClientTlsSettings):
     def read_files(self) -> tuple[bytes | None, ...]:
-        """The CA's certificate, the key and the client's certificate."""
+        """Reads the CA's certificate, the key and the client's certificate."""
         files = self.ca_file, self.key_file, self.cert_file
         return tuple(path.read_bytes() if path else None for path in files)
 
@@ -51,13 +53,9 @@ class OriginTlsSettings(Section):
         return self
 
 
-class RedisTlsSettings(Section):
+class RedisTlsSettings(ClientTlsSettings):
     ca_file: FilePath | None = None
     """A private CA's certificate, which is then trusted in place of the system's CAs."""
-    cert_file: FilePath | None = None
-    """A client certificate."""
-    key_file: FilePath | None = None
-    """The client certificate's key."""
     server_name: Annotated[str, StringConstraints(pattern=r"^[\w:][\w.:-]*$")] | None = None
     """The name that every server's certificate must hold. By default, its own or the URL's host."""
 
@@ -106,13 +104,25 @@ class UnreadablePassword(Exception):
     """Its message names the file, and holds nothing of what is in it."""
 
 
-def check_one_password(password: SecretStr | None, file: Path | None) -> None:
-    if password is not None and file is not None:
-        raise ValueError("set either `password` or `password_file`, not both")
+class PasswordSettings(Section):
+    # Each group declares the pair itself, with its own words and place on the settings page.
+    if TYPE_CHECKING:
+        password: SecretStr | None
+        password_file: Path | None
+
+    @property
+    def has_password(self) -> bool:
+        return bool(self.password or self.password_file)
+
+    @model_validator(mode="after")
+    def _check_one_password(self) -> Self:
+        if self.password is not None and self.password_file is not None:
+            raise ValueError("set either `password` or `password_file`, not both")
+        return self
 
 
 def read_password(password: SecretStr | None, file: Path | None) -> str | None:
-    """Call it for each connection. What editors put around a line is not part of the password."""
+    """Returns the password, less what editors put around a line. Call it for each connection."""
     if file is None:
         return None if password is None else password.get_secret_value()
     try:

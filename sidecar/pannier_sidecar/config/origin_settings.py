@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, FilePath, PositiveInt, SecretStr, model_validator
 
-from pannier_sidecar.config.credentials import OriginTlsSettings, check_one_password
+from pannier_sidecar.config.credentials import OriginTlsSettings, PasswordSettings
 from pannier_sidecar.config.fields import Address, Duration, PositiveDuration, Section
 from pannier_sidecar.config.postgres_settings import Dsn, PostgresLogin
 from pannier_sidecar.config.templates import (
@@ -215,7 +215,7 @@ class GrpcMethodOriginSettings(GrpcConnectionSettings):
         return self
 
 
-class PostgresOriginSettings(BatchingOriginSettings):
+class PostgresOriginSettings(BatchingOriginSettings, PasswordSettings):
     type: Literal["postgres"]
     max_concurrency: PositiveInt = 4
     """The most queries under way from this sidecar, each on a connection of its own."""
@@ -246,7 +246,6 @@ class PostgresOriginSettings(BatchingOriginSettings):
 
     @model_validator(mode="after")
     def _check_parameters(self) -> Self:
-        check_one_password(self.password, self.password_file)
         if "$1" not in self.query:
             raise ValueError("query: must take the keys as $1, as in WHERE id = ANY($1)")
         if self.write_query and not ("$1" in self.write_query and "$2" in self.write_query):

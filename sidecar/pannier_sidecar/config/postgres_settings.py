@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urls
 
 from pydantic import AfterValidator, Discriminator, Field, SecretStr, Tag, model_validator
 
-from pannier_sidecar.config.credentials import check_one_password
+from pannier_sidecar.config.credentials import PasswordSettings
 from pannier_sidecar.config.fields import PositiveDuration, Section, check_url_text
 from pannier_sidecar.config.templates import has_stray_braces, placeholders
 
@@ -236,7 +236,7 @@ Table = Annotated[
 ]
 
 
-class OutboxSettings(Section):
+class OutboxSettings(PasswordSettings):
     tables: dict[Annotated[str, AfterValidator(_check_table)], Table] = Field(min_length=1)
     """For each table, its `keys` and `tags`, or just the column that holds a row's key."""
     dsn: Dsn | None = None
@@ -262,7 +262,6 @@ class OutboxSettings(Section):
 
     @model_validator(mode="after")
     def _check_password(self) -> Self:
-        check_one_password(self.password, self.password_file)
-        if (self.password or self.password_file) and not self.dsn:
+        if self.has_password and not self.dsn:
             raise ValueError("a password needs `dsn`; without one, the origin's login is used")
         return self

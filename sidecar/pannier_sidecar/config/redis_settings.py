@@ -14,12 +14,11 @@ from pydantic import (
     model_validator,
 )
 
-from pannier_sidecar.config.credentials import RedisTlsSettings, check_one_password
+from pannier_sidecar.config.credentials import PasswordSettings, RedisTlsSettings
 from pannier_sidecar.config.fields import (
     Duration,
     HostPort,
     PositiveDuration,
-    Section,
     Size,
     check_url_text,
 )
@@ -58,7 +57,7 @@ def _check_url(secret: SecretStr) -> SecretStr:
     return SecretStr(url)
 
 
-class SentinelSettings(Section):
+class SentinelSettings(PasswordSettings):
     service: str
     """The name under which the Sentinels know the primary."""
     addresses: list[HostPort] = Field(default_factory=list)
@@ -70,13 +69,8 @@ class SentinelSettings(Section):
     password_file: Path | None = None
     """A file that holds the Sentinels' own password. It is read for each new connection."""
 
-    @model_validator(mode="after")
-    def _check_password(self) -> Self:
-        check_one_password(self.password, self.password_file)
-        return self
 
-
-class RedisConnectionSettings(Section):
+class RedisConnectionSettings(PasswordSettings):
     url: Annotated[SecretStr, AfterValidator(_check_url)]
     """The server; with `sentinel`, one Sentinel; with `cluster`, any node."""
     username: str | None = None
@@ -99,8 +93,7 @@ class RedisConnectionSettings(Section):
     def _check_topology(self) -> Self:
         url = urlsplit(self.url.get_secret_value())
         scheme = url.scheme
-        check_one_password(self.password, self.password_file)
-        if url.username and url.password is None and not (self.password or self.password_file):
+        if url.username and url.password is None and not self.has_password:
             raise ValueError(
                 "url: has a user and no password; write a password alone as redis://:password@host"
             )
