@@ -356,7 +356,10 @@ def spellings(args: argparse.Namespace, key: str) -> list[str]:
 
 
 def _keyv(namespace: str) -> list[str]:
-    """Keyv 5 puts one colon after its namespace, and Keyv 6 two."""
+    """Returns the namespace's prefixes.
+
+    Keyv 5 puts one colon after its namespace, and Keyv 6 two.
+    """
     return [f"{text(namespace)}:", f"{namespace}::"]
 
 

@@ -51,7 +51,7 @@ def run_serve(args: argparse.Namespace) -> int:
 
 
 def _prepare_process() -> None:
-    """What must be settled before the libraries are imported."""
+    """Sets the process's limits, signals and environment, before the libraries are imported."""
     # Each connection takes a file, and the usual soft limit is 1,024. macOS refuses "unlimited".
     with suppress(ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -64,7 +64,10 @@ def _prepare_process() -> None:
 
 @contextmanager
 def _hiding(*packages: str) -> Iterator[None]:
-    """Python takes None in `sys.modules` for a package that is not installed."""
+    """Hides packages from the imports in the block.
+
+    Python takes None in `sys.modules` for a package that is not installed.
+    """
     hidden = [name for name in packages if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:

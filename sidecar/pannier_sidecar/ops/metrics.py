@@ -267,7 +267,10 @@ def _durations(runtimes: Mapping[str, Running]) -> Iterator[str]:
 
 
 def _family(name: str, text: str, samples: Iterable[tuple[str, float]]) -> Iterator[str]:
-    """Each sample is its labels, as they stand between the braces, and its value."""
+    """Writes one metric.
+
+    Each sample is its labels, as they stand between the braces, and its value.
+    """
     kind = "counter" if name.endswith("_total") else "gauge"
     yield f"# HELP {name} {text}\n# TYPE {name} {kind}\n"
     for labels, value in samples:

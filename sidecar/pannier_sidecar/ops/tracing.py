@@ -119,7 +119,7 @@ class OtelTracer(spans.Tracer):
         await asyncio.to_thread(self._provider.shutdown)
 
     def _parent(self) -> Context | None:
-        """None stands for the current context."""
+        """Returns the context for a new span, or None for the current one."""
         call = _call.get()
         if call is None or trace.get_current_span() is not trace.INVALID_SPAN:
             return None

@@ -96,7 +96,10 @@ async def examine(settings: Settings, keys: Mapping[str, str]) -> dict[str, list
 def _postgres_checks(
     namespace: NamespaceSettings, limits: LimitSettings
 ) -> Iterator[tuple[str, Awaitable[list[Finding]]]]:
-    """asyncpg is an extra, so they are imported only where the settings need it."""
+    """Yields the namespace's checks of Postgres.
+
+    asyncpg is an extra, so they are imported only where the settings need it.
+    """
     origin, outbox = namespace.origin, namespace.outbox
     if isinstance(origin, PostgresOriginSettings) and origin.is_writable:
         from pannier_sidecar.tools.doctor_postgres import examine_write_query
@@ -109,7 +112,7 @@ def _postgres_checks(
 
 
 def _direct(origin: OriginSettings | None) -> DirectOriginSettings | None:
-    """A redis origin is the fleet's Redis, which is examined anyway."""
+    """Returns the origin to try. A redis origin is the fleet's Redis, which is examined anyway."""
     return origin.fallback if isinstance(origin, RedisOriginSettings) else origin
 
 

@@ -64,7 +64,7 @@ class Checkup:
         self._findings: list[Finding] = []
 
     async def as_cache(self, settings: Settings) -> list[Finding]:
-        """It holds the fleet's values and its log."""
+        """Examines it as the holder of the fleet's values and its log."""
         redis, rehearsal, keys = settings.redis, self._rehearsal, self._keys
         assert redis is not None
 
@@ -96,7 +96,7 @@ class Checkup:
         return await self._run(examine)
 
     async def as_other_region(self) -> list[Finding]:
-        """Its log is read, and purges are confirmed to its members."""
+        """Examines it as another region's, whose log is read and whose purges are confirmed."""
         rehearsal, keys = self._rehearsal, self._keys
 
         async def examine(_: Address, log: Connection) -> None:
@@ -111,7 +111,7 @@ class Checkup:
         return await self._run(examine)
 
     async def as_queue(self, settings: Settings, namespace: str) -> list[Finding]:
-        """It holds the namespace's write-behind queue."""
+        """Examines it as the holder of the namespace's write-behind queue."""
         rehearsal, (_, durability) = self._rehearsal, server_settings(namespace, settings)
         self._optional = {}
 
@@ -298,7 +298,7 @@ _SAMPLES = {name: words for words, names in _ARGUMENTS.items() for name in names
 
 
 def commands_in_scripts(*folder: str) -> list[str]:
-    """Read from the scripts themselves, so that the list cannot fall behind them."""
+    """Lists the commands that the scripts call, from their text, so that it cannot fall behind."""
     scripts_at = files("pannier_sidecar.fleet").joinpath("/".join(("lua", *folder)))
     texts = [each.read_text("utf-8") for each in scripts_at.iterdir() if each.is_file()]
     return sorted({"TIME", *re.findall(r"redis\.p?call\('([A-Z]+)'", "".join(texts))})
@@ -333,7 +333,7 @@ class Rehearsal:
         await self.attempt(str(command[0]), connection.call(*command))
 
     async def commands(self, connection: Connection, names: str, key: str) -> None:
-        """For commands that write nothing while their key does not exist."""
+        """Tries commands that write nothing while their key does not exist."""
         for name in names.split():
             command = [key if word == "KEY" else word for word in _sample(name).split()]
             await self.attempt(name, connection.call(*command), key)
@@ -350,7 +350,10 @@ class Rehearsal:
     async def in_script(
         self, connection: Connection, names: Iterable[str], key: str, others: Sequence[str] = ()
     ) -> None:
-        """`key` must be a made-up one, and `others` are the fleet's own keys in its slot."""
+        """Tries commands inside a script.
+
+        `key` must be a made-up one, and `others` are the fleet's own keys in its slot.
+        """
         samples = [_sample(name) for name in names if name != "PUBLISH"]  # `notify` tries that.
         reply = connection.run(TRY_COMMANDS, (key, *others), *samples)
         for what, reason in await self.attempt(f"a script that writes {key}", reply, key) or ():

@@ -205,7 +205,7 @@ class ChannelRelay:
                 self._submit([key])
 
     def _key_of(self, message: bytes) -> str | None:
-        """Nothing for a message that cannot name a cached key."""
+        """Returns the key that a message names, or None if no cached key can have that name."""
         key = message.removeprefix(self._prefix)
         if message.startswith(self._prefix) and len(key) <= self._max_key_bytes:
             with suppress(UnicodeDecodeError):

@@ -44,7 +44,10 @@ class Election:
     async def stand(
         self, checkpoint: str = "", resumable: Sequence[str] = (), *, is_resigning: bool = False
     ) -> Outcome:
-        """The holder gives its new checkpoint, and a candidate those that it could resume from."""
+        """Takes, renews or resigns the role.
+
+        The holder gives its new checkpoint, and a candidate those that it could resume from.
+        """
         if self._fleet is None:
             return Outcome(0)
         session = self._fleet.connections.session()

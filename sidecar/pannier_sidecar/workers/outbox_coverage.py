@@ -132,7 +132,7 @@ def _walk(node: Node, is_member: bool) -> Iterator[tuple[Node, bool]]:
 
 
 def _branches(node: Node) -> Iterator[Node]:
-    """An Append has no output of its own, and passes on that of each member."""
+    """Yields the nodes that give its output. An Append passes on that of each member."""
     if "Output" in node:
         yield node
         return
@@ -162,7 +162,7 @@ def _filled(template: str, alias: str) -> Spelling:
 
 
 def _spelling(expression: Expression) -> Spelling | None:
-    """None unless the expression only concatenates the text of columns and constants."""
+    """Returns the columns and constants that it concatenates, or None if it does more."""
     expression = _unwrapped(expression)
     if len(terms := _split(expression, "||")) > 1:
         spellings = [_spelling(term) for term in terms]
@@ -281,7 +281,7 @@ class Coverage:
 
 
 def judge(feeds: Sequence[Feed], tables: Sequence[Row], plan: Plan | None) -> Coverage:
-    """`tables` is the result of TABLES."""
+    """Finds what the triggers cover and miss. `tables` is the result of TABLES."""
     followed = {(table["schema"], table["name"]) for table in tables}
     unfollowed = {(scan.schema, scan.table) for scan in plan.scans} - followed if plan else set()
     gaps: list[str] = []

@@ -91,7 +91,10 @@ class RegionFollower:
             remote.close()
 
     async def _note_complete(self, remote: Connection, relayed: Relayed) -> None:
-        """After a failover there, a real token may name an entry that the log has lost."""
+        """Notes how far the region has been relayed, unless it has had a failover.
+
+        After a failover there, a real token may name an entry that the log has lost.
+        """
         with suppress(Refused):
             if not await remote.call("HEXISTS", self._remote.keys.control("facts"), "failover"):
                 note_relayed(self._fleet.connections.session(), self._region, relayed, self._term)
@@ -130,7 +133,10 @@ class RegionFollower:
         return Token(page.epoch, *page.entries[-1].cursor)
 
     async def _log(self, invalidations: list[Invalidation]) -> Token:
-        """Keys on a Cluster shard that is away hold up no others: the writer retries them."""
+        """Logs the invalidations in this region, and returns the last token.
+
+        Keys on a Cluster shard that is away hold up no others: the writer retries them.
+        """
         writer, token = self._fleet.writer, self._fleet.follower.applied
         for logged in [writer.submit(each) for each in invalidations]:
             try:
