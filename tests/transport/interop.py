@@ -12,7 +12,15 @@ from collections import defaultdict
 import grpc
 import uvloop
 
-from pannier_sidecar.rpc.transport import PREFIX_BYTES, create_server, frame
+from pannier_sidecar.rpc.handlers import servicer_methods
+from pannier_sidecar.rpc.transport import (
+    PREFIX_BYTES,
+    SERVERS,
+    Method,
+    StatusError,
+    frame,
+    parse_request,
+)
 
 pb, services = grpc.protos_and_services("tests/transport/interop.proto")
 
@@ -21,23 +29,25 @@ UNARY = "/interop.Interop/Unary"
 DIRECT = "/interop.Interop/Direct"
 HIT = b"hit"
 CODES = {code.value[0]: code for code in grpc.StatusCode}
+parse = functools.partial(parse_request, pb.Request.FromString)
 
 
-class Interop(services.InteropServicer):
+class Interop:
     def __init__(self):
         self.gates = defaultdict(pb.Gate)
         self.opened = defaultdict(asyncio.Event)
         self.changed = asyncio.Event()
 
-    async def Unary(self, request, context):
-        await echo_metadata(context)
-        await self.obey(request, context)
-        return pb.Reply(
+    async def unary(self, framed, now, stream):
+        request = parse(framed[PREFIX_BYTES:])
+        await self.obey(request)
+        reply = pb.Reply(
             payload=bytes(sum(request.reply_sizes)),
             received_bytes=len(request.payload),
             received_crc=zlib.crc32(request.payload),
-            seconds_left=context.time_remaining() or 0,
+            seconds_left=stream.deadline - now if stream.deadline < math.inf else 0,
         )
+        stream.send(frame(reply.SerializeToString()))
 
     def direct(self, framed, now, responder):
         request = pb.Request.FromString(framed[PREFIX_BYTES:])
@@ -70,42 +80,41 @@ class Interop(services.InteropServicer):
         # It answers cancelled calls too, which the transport must ignore.
         asyncio.ensure_future(self.opened[request.gate].wait()).add_done_callback(answer)
 
-    async def Upload(self, requests, context):
+    async def upload(self, _, now, stream):
         reply = pb.Reply()
-        async for request in requests:
-            await self.obey(request, context)
+        async for message in stream.requests():
+            request = parse(message)
+            await self.obey(request)
             reply.received_bytes += len(request.payload)
             reply.received_crc = zlib.crc32(request.payload, reply.received_crc)
-        return reply
+        stream.send(frame(reply.SerializeToString()))
 
-    async def Download(self, request, context):
+    async def Download(self, request):
         for size in request.reply_sizes:
             self.gates[request.counter].replies += 1
             yield pb.Reply(payload=bytes(size))
-        await self.obey(request, context)
+        await self.obey(request)
 
-    async def Duplex(self, requests, context):
-        await echo_metadata(context)
-        async for request in requests:
+    async def duplex(self, _, now, stream):
+        async for message in stream.requests():
+            request = parse(message)
             for size in request.reply_sizes:
-                yield pb.Reply(payload=bytes(size), received_crc=zlib.crc32(request.payload))
-            await self.obey(request, context)
+                reply = pb.Reply(payload=bytes(size), received_crc=zlib.crc32(request.payload))
+                await stream.write([reply.SerializeToString()])
+            await self.obey(request)
 
-    async def Unimplemented(self, request, context):
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED)
-
-    async def Open(self, request, context):
+    async def Open(self, request):
         self.opened[request.name].set()
         return self.gates[request.name]
 
-    async def Observe(self, request, context):
+    async def Observe(self, request):
         gate = self.gates[request.name]
         while gate.arrived < request.arrived or gate.cancelled < request.cancelled:
             self.changed.clear()
             await self.changed.wait()
         return gate
 
-    async def obey(self, request, context):
+    async def obey(self, request):
         if request.gate:
             gate = self.gates[request.gate]
             gate.arrived += 1
@@ -119,14 +128,7 @@ class Interop(services.InteropServicer):
         if request.crash:
             raise ValueError("asked to crash")
         if request.status_code:
-            await context.abort(CODES[request.status_code], request.status_message)
-
-
-async def echo_metadata(context):
-    metadata = [(name, value) for name, value in context.invocation_metadata()]
-    if initial := [item for item in metadata if item[0] == "echo-initial"]:
-        await context.send_initial_metadata(initial)
-    context.set_trailing_metadata([item for item in metadata if item[0] == "echo-trailing-bin"])
+            raise StatusError(CODES[request.status_code], request.status_message)
 
 
 @functools.cache
@@ -142,14 +144,16 @@ def shortcut(request, now):
 
 def make_server(kind):
     interop = Interop()
-    server = create_server(
-        kind,
-        max_message_bytes=MAX_MESSAGE_BYTES,
-        service_names=["interop.Interop"],
-        shortcuts={UNARY: shortcut, DIRECT: shortcut},
-        direct={DIRECT: interop.direct},
-    )
-    services.add_InteropServicer_to_server(interop, server)
+    service = pb.DESCRIPTOR.services_by_name["Interop"]
+    methods = {
+        "Unary": Method(interop.unary, shortcut, awaits=True),
+        "Direct": Method(interop.direct, shortcut),
+        "Upload": Method(interop.upload, awaits=True, streams_requests=True),
+        "Duplex": Method(interop.duplex, awaits=True, streams_requests=True, streams_replies=True),
+        **servicer_methods(service, interop),
+    }
+    server = SERVERS[kind](MAX_MESSAGE_BYTES)
+    server.add_service(service.full_name, methods)
     return server
 
 

@@ -17,12 +17,10 @@ const zeros = (size) => Buffer.alloc(size);
 
 // Each helper resolves to everything that came back on a call.
 function watch(call, replies = []) {
-  let initial;
-  call.on("metadata", (metadata) => (initial = metadata));
   call.on("data", (reply) => replies.push(reply));
   call.on("error", () => {});
   return new Promise((resolve) =>
-    call.on("status", (status) => setImmediate(() => resolve({ ...status, initial, replies }))),
+    call.on("status", (status) => setImmediate(() => resolve({ ...status, replies }))),
   );
 }
 
@@ -32,11 +30,11 @@ function withOneReply(start) {
   return [call, watch(call, replies)];
 }
 
-const unary = (request, stub = client, metadata = new grpc.Metadata()) =>
-  withOneReply((done) => stub.Unary(request, metadata, done))[1];
+const unary = (request, stub = client) =>
+  withOneReply((done) => stub.Unary(request, done))[1];
 
-function duplex(requests, metadata = new grpc.Metadata()) {
-  const call = client.Duplex(metadata);
+function duplex(requests) {
+  const call = client.Duplex();
   requests.forEach((request) => call.write(request));
   call.end();
   return watch(call);
@@ -74,16 +72,6 @@ const cases = {
     return sizes(await result);
   },
   empty_stream: async () => sizes(await duplex([])),
-  async custom_metadata() {
-    const sent = new grpc.Metadata();
-    sent.set("echo-initial", "a value");
-    sent.set("echo-trailing-bin", Buffer.from("ab00abff", "hex"));
-    const request = { replySizes: [1] };
-    return [await unary(request, client, sent), await duplex([request], sent)].map((result) => [
-      result.initial.get("echo-initial")[0],
-      result.metadata.get("echo-trailing-bin")[0].toString("hex"),
-    ]);
-  },
   status_code_and_message: () => statuses("test status message"),
   special_status_message: () => statuses("\t\n100% \r\n☺ 😈\t\n"),
   unimplemented_method: async () =>

@@ -8,7 +8,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from pannier_sidecar.rpc.transport import create_server, frame
+from pannier_sidecar.rpc.transport import SERVERS, Method, frame
 from tests.transport.interop import DIRECT, HIT, pb, services
 from tests.transport.raw_client import RawClient, encode
 
@@ -92,9 +92,8 @@ async def test_a_trace_is_current_in_the_handler_and_lasts_until_the_reply(kind)
         events.append(current.get())
         responder.send(frame(b"reply"))
 
-    server = create_server(
-        kind, max_message_bytes=100, service_names=[], shortcuts={}, direct={DIRECT: handle}
-    )
+    server = SERVERS[kind](100)
+    server.add_service("interop.Interop", {"Direct": Method(handle)})
     server.options.around_calls = around
     (address,) = await server.start(["127.0.0.1:0"])
     try:

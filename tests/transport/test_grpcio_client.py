@@ -73,15 +73,9 @@ def test_empty_stream(stub):
     assert list(stub.Duplex(iter([]))) == []
 
 
-def test_custom_metadata(stub):
-    initial, trailing = ("echo-initial", "a value"), ("echo-trailing-bin", b"\xab\x00\xab\xff")
-    request = pb.Request(reply_sizes=[1])
-    _, unary = stub.Unary.with_call(request, metadata=[initial, trailing])
-    duplex = stub.Duplex(iter([request]), metadata=[initial, trailing])
-    assert len(list(duplex)) == 1
-    for call in unary, duplex:
-        assert initial in call.initial_metadata()
-        assert trailing in call.trailing_metadata()
+def test_metadata_that_no_handler_reads_is_allowed(stub):
+    metadata = [("text", "a value"), ("bytes-bin", b"\xab\x00\xab\xff")]
+    assert stub.Unary(pb.Request(payload=b"1"), metadata=metadata).received_bytes == 1
 
 
 @pytest.mark.parametrize("message", ["test status message", SPECIAL_MESSAGE, " padded "])

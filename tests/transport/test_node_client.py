@@ -13,7 +13,6 @@ EXPECTED = {
     "server_streaming": [OK, [31415, 9, 2653, 58979]],
     "ping_pong": [OK, [31415, 9, 2653, 58979]],
     "empty_stream": [OK, []],
-    "custom_metadata": [["a value", "ab00abff"]] * 2,
     "status_code_and_message": [[UNKNOWN, "test status message"]] * 2,
     "special_status_message": [[UNKNOWN, "\t\n100% \r\n☺ 😈\t\n"]] * 2,
     "unimplemented_method": UNIMPLEMENTED,

@@ -154,7 +154,6 @@ def test_damaged_http2_harms_no_other_connection(ours, client, seed):
         (compressed(gzip.compress(bytes(30 << 20))), GZIP, EXHAUSTED, "decompressed"),
         (encode(), {"grpc-timeout": "soon"}, INTERNAL, "'soon' is malformed"),
         (encode(), {"grpc-timeout": "123456789S"}, INTERNAL, "malformed"),
-        (encode(), {"echo-trailing-bin": "a"}, INTERNAL, "not base64"),
         (encode(payload=HIT), {"grpc-encoding": "br"}, StatusCode.UNIMPLEMENTED, "'br'"),
         (encode(payload=HIT), {":method": "PUT"}, INTERNAL, "POST"),
         (encode(payload=HIT), {"content-type": "text/plain"}, INTERNAL, "application/grpc"),
@@ -194,12 +193,6 @@ def test_the_server_keeps_a_deadline_that_the_client_forgets(client, gate, timeo
     ask = frame(pb.Gate(name=gate).SerializeToString())
     seen = pb.Gate.FromString(bytes(client.call(ask, path="/interop.Interop/Observe").body[5:]))
     assert seen.cancelled == seen.arrived
-
-
-@pytest.mark.parametrize("value", ["q80", "q80="])
-def test_binary_metadata_may_be_padded_or_not(client, value):
-    response = client.call(encode(), headers={"echo-trailing-bin": value})
-    assert response.headers[b"echo-trailing-bin"] == b"q80"
 
 
 def test_a_long_status_message_is_cut_between_characters(client):

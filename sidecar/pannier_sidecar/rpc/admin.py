@@ -2,14 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from typing import Any, cast
-
-import grpc
 
 from pannier.v1 import admin_pb2 as pb
-from pannier.v1 import admin_pb2_grpc, cache_pb2
+from pannier.v1 import cache_pb2
 from pannier_sidecar.cache.absences import Invalidated, Refusal
-from pannier_sidecar.cache.model import ANY_TAG, NEVER, CacheError, Entry
+from pannier_sidecar.cache.model import ANY_TAG, NEVER, CacheError, Code, Entry
 from pannier_sidecar.cache.namespace import Cache
 from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.cache.read import Reader
@@ -18,6 +15,7 @@ from pannier_sidecar.cache.store import Store, is_ruled_out
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.inspection import KeyFacts, inspect_key, measure_members
 from pannier_sidecar.rpc import requests
+from pannier_sidecar.rpc.handlers import servicer_methods
 from pannier_sidecar.rpc.transport import PREFIX_BYTES, Server
 from pannier_sidecar.workers.backend import Running
 
@@ -38,18 +36,13 @@ class AdminServicer:
         self._member = member
 
     def add_to(self, server: Server) -> None:
-        admin_pb2_grpc.add_AdminServiceServicer_to_server(cast(Any, self), cast(Any, server))
-        server.options.more_services.append(
-            pb.DESCRIPTOR.services_by_name["AdminService"].full_name
-        )
+        service = pb.DESCRIPTOR.services_by_name["AdminService"]
+        server.add_service(service.full_name, servicer_methods(service, self))
 
-    async def Inspect(self, request: pb.InspectRequest, context: Any) -> pb.InspectResponse:
+    async def Inspect(self, request: pb.InspectRequest) -> pb.InspectResponse:
         key = request.key
-        try:
-            namespace = self._cache.namespace(request.namespace)
-            requests.check_names("key", (key,), self._context.limits)
-        except CacheError as error:
-            await context.abort(grpc.StatusCode[error.code.name], error.message)
+        namespace = self._cache.namespace(request.namespace)
+        requests.check_names("key", (key,), self._context.limits)
         reply = pb.InspectResponse(member=self._member, has_redis=self._redis is not None)
         facts = KeyFacts()
         if self._redis is not None:
@@ -72,14 +65,11 @@ class AdminServicer:
         return reply
 
     async def ListCachedKeys(
-        self, request: pb.ListCachedKeysRequest, context: Any
+        self, request: pb.ListCachedKeysRequest
     ) -> AsyncIterator[pb.ListCachedKeysResponse]:
         tag, clock = request.tag, self._context.clock
-        try:
-            store = self._cache.namespace(request.namespace).store
-            requests.check_names("tag", [tag] * request.HasField("tag"), self._context.limits)
-        except CacheError as error:
-            await context.abort(grpc.StatusCode[error.code.name], error.message)
+        store = self._cache.namespace(request.namespace).store
+        requests.check_names("tag", [tag] * request.HasField("tag"), self._context.limits)
         page, page_bytes = pb.ListCachedKeysResponse(), 0
         pause_at = clock() + LISTING_SECONDS_PER_TURN
         for row in store.table.scan(request.prefix):
@@ -102,9 +92,7 @@ class AdminServicer:
         if page_bytes:
             yield page
 
-    async def ListMembers(
-        self, request: pb.ListMembersRequest, context: Any
-    ) -> pb.ListMembersResponse:
+    async def ListMembers(self, request: pb.ListMembersRequest) -> pb.ListMembersResponse:
         reply = pb.ListMembersResponse(member=self._member, has_redis=self._redis is not None)
         if self._redis is None:
             reply.members.add(name=self._member, lag_seconds=0)
@@ -114,13 +102,12 @@ class AdminServicer:
             for name, lag, trust_left in await measure_members(self._redis):
                 reply.members.add(name=name, lag_seconds=lag, trust_seconds=trust_left)
         except Unavailable as failure:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, failure.message)
+            raise CacheError(Code.UNAVAILABLE, failure.message) from None
         return reply
 
-    async def GetStats(self, request: pb.GetStatsRequest, context: Any) -> pb.GetStatsResponse:
+    async def GetStats(self, request: pb.GetStatsRequest) -> pb.GetStatsResponse:
         if request.hot_keys > MAX_HOT_KEYS:
-            message = f"hot_keys is past the limit of {MAX_HOT_KEYS}"
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
+            raise requests.invalid(f"hot_keys is past the limit of {MAX_HOT_KEYS}")
         context, now = self._context, self._context.clock()
         return pb.GetStatsResponse(
             member=self._member,

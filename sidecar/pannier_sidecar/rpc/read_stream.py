@@ -7,32 +7,28 @@ whose responder leaves its answer in a queue, which the call's task sends as the
 import asyncio
 import struct
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import Context
 from functools import lru_cache
 from math import inf
 from time import monotonic
-from typing import Any
 
 from google.protobuf.message import DecodeError
-from grpc import StatusCode
 
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.model import STOPPING, CacheError, Code
 from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.rpc import replies, requests
-from pannier_sidecar.rpc.direct import fail
+from pannier_sidecar.rpc.handlers import fail
 from pannier_sidecar.rpc.reads import Reads
 from pannier_sidecar.rpc.transport import (
     PREFIX_BYTES,
     SHED_CAUSES,
     Options,
     StatusError,
-    StreamControl,
-    control_of,
+    Stream,
     frame,
-    trace_headers,
 )
 
 # The answers of a GetStream call: their bytes, and those that could not be given at once.
@@ -76,7 +72,7 @@ class PendingRead:
             return
         answers = self._answers
         try:
-            self.reply = answers.control.hold_reply(id(self), reply)
+            self.reply = answers.call.hold_reply(id(self), reply)
         except StatusError as error:
             self.cancel(Code(error.code.value[0]), error.details)
             return
@@ -93,7 +89,7 @@ class PendingRead:
 
     def cancel(self, code: Code, message: str) -> None:
         """Stops the read, or takes back its answer, and answers with this failure."""
-        self._answers.control.release_reply(id(self))
+        self._answers.call.release_reply(id(self))
         self.reply = b""
         self.fail(code, message)
         on_cancel, self.on_cancel = self.on_cancel, None
@@ -104,8 +100,8 @@ class PendingRead:
 class PendingAnswers:
     """They leave one message at a time, so it is known which of them a client never got."""
 
-    def __init__(self, control: StreamControl, on_ready: Callable[[], object]) -> None:
-        self.control = control
+    def __init__(self, call: Stream, on_ready: Callable[[], object]) -> None:
+        self.call = call
         self.on_ready = on_ready
         self.unanswered: dict[int, PendingRead] = {}
         self.ready: dict[int, PendingRead] = {}
@@ -128,7 +124,7 @@ class PendingAnswers:
 
     def note_sent(self) -> None:
         for read in self.sending:
-            self.control.release_reply(id(read))
+            self.call.release_reply(id(read))
             read.on_cancel = None  # It refers to the read, which must not wait for the collector.
         self.sending.clear()
 
@@ -181,24 +177,24 @@ class ReadStreams:
         self._reads = reads
         self._limits = limits
         self._options = options
-        self._open: set[_Stream] = set()
+        self._open: set[_ReadStream] = set()
         self._is_closed = False
 
-    async def serve(self, messages: AsyncIterator[bytes], context: Any) -> None:
+    async def serve(self, request: bytes, now: float, call: Stream) -> None:
         around = self._options.around_calls
 
         def trace(parent: str) -> AbstractContextManager[None]:
             assert around is not None
-            return around(PATH, {"traceparent": parent} if parent else trace_headers(context))
+            return around(PATH, {"traceparent": parent} if parent else call.trace_headers())
 
-        stream = _Stream(self._reads, self._limits, control_of(context), trace if around else None)
+        stream = _ReadStream(self._reads, self._limits, call, trace if around else None)
         self._open.add(stream)
         if self._is_closed:
             stream.drain()
         try:
-            await stream.run(messages, context)
+            await stream.run()
         except CacheError as error:
-            await context.abort(StatusCode[error.code.name], error.message)
+            call.fail(error.code, error.message)
         finally:
             self._open.remove(stream)
 
@@ -218,15 +214,15 @@ def _size_of(message: bytes, reads: int) -> int:
     return len(message) + _MESSAGE_BYTES + reads * _PARSED_READ_BYTES
 
 
-class _Stream:
+class _ReadStream:
     def __init__(
         self,
         reads: Reads,
         limits: LimitSettings,
-        control: StreamControl,
+        call: Stream,
         trace: Callable[[str], AbstractContextManager[None]] | None,
     ) -> None:
-        self._control = control
+        self._call = call
         self._hit, self._get = reads.hit_for, reads.get
         self._limits = limits
         # A message ends with the answer that takes it past this, and a larger answer goes alone.
@@ -241,26 +237,26 @@ class _Stream:
         self._hits: Parts = []  # a message that waits to be sent
         self._has_work = asyncio.Event()
         self._has_room = asyncio.Event()
-        self._pending = PendingAnswers(control, self._has_work.set)
+        self._pending = PendingAnswers(call, self._has_work.set)
         self._is_scheduled = False
         self._is_draining = False
         self._error: BaseException | None = None
         """Ends the call once the answers that are ready have been sent. No read begins after it."""
 
-    async def run(self, messages: AsyncIterator[bytes], context: Any) -> None:
-        await context.send_initial_metadata(())
-        self._control.set_shortcut(self._shortcut)
-        receiving, pending = asyncio.create_task(self._receive(messages)), self._pending
+    async def run(self) -> None:
+        await self._call.send_headers()
+        self._call.set_shortcut(self._shortcut)
+        receiving, pending = asyncio.create_task(self._receive()), self._pending
         try:
             while True:
                 if self._is_draining and len(pending.unanswered) == len(pending.ready):
                     self._end_with(CacheError(STOPPING.code, STOPPING.message))
                 if self._hits:
                     hits, self._hits = self._hits, []
-                    await self._control.write(context, hits)
+                    await self._call.write(hits)
                     hits.clear()
                 elif pending.ready:
-                    await self._control.write(context, pending.take_message(self._batch_bytes))
+                    await self._call.write(pending.take_message(self._batch_bytes))
                     pending.note_sent()
                 elif self._error:
                     raise self._error
@@ -280,11 +276,11 @@ class _Stream:
         self._has_work.set()
 
     def _room(self) -> int:
-        is_short = self._control.is_short_of_memory()
+        is_short = self._call.is_short_of_memory()
         return min(self._batch_bytes, _SHORT_BATCH_BYTES) if is_short else self._batch_bytes
 
     def _backlog_limit(self) -> int:
-        return _SHORT_BACKLOG_BYTES if self._control.is_short_of_memory() else _BACKLOG_BYTES
+        return _SHORT_BACKLOG_BYTES if self._call.is_short_of_memory() else _BACKLOG_BYTES
 
     def _shortcut(self, message: bytes, now: float) -> bytes | None:
         # Hits must not go on overtaking answers that wait for a slow reader.
@@ -325,7 +321,7 @@ class _Stream:
                 parts += (answer_header(size), reply[_BODY], _pack_id(ID_TAG, read.id))
             else:
                 room -= size + _READ_BYTES
-                if size > self._room() and (parts or self._control.is_short_of_memory()):
+                if size > self._room() and (parts or self._call.is_short_of_memory()):
                     PendingRead(self._pending, read.id).send(reply)
                 else:
                     parts += (
@@ -341,7 +337,7 @@ class _Stream:
         if now == arrived_at or not read.timeout_ms or self._is_draining:
             return None
         waited = now - min(arrived_at, self._full_since)
-        return _TOO_LATE if self._control.sheds(waited, read.timeout_ms / 1000, now) else None
+        return _TOO_LATE if self._call.sheds(waited, read.timeout_ms / 1000, now) else None
 
     def _begin_get(self, asked: pb.StreamRead, arrived_at: float, now: float) -> PendingRead:
         read = PendingRead(self._pending, asked.id)
@@ -367,11 +363,11 @@ class _Stream:
             )
         return read
 
-    async def _receive(self, messages: AsyncIterator[bytes]) -> None:
+    async def _receive(self) -> None:
         """Takes the messages that the shortcut has left."""
         count = 0
         try:
-            async for message in messages:
+            async for message in self._call.requests():
                 request = _parse(message)
                 requests.check_count(len(request.reads), self._limits)
                 requests.check_count(len(request.cancelled_ids), self._limits)
@@ -396,7 +392,7 @@ class _Stream:
         if self._error:
             return
         try:
-            self._control.hold_requests(size)
+            self._call.hold_requests(size)
         except StatusError as error:
             self._end_with(error)
             return
@@ -407,7 +403,7 @@ class _Stream:
     def _schedule(self) -> None:
         if self._backlog and not self._is_scheduled:
             self._is_scheduled = True
-            self._control.schedule(self._work)
+            self._call.schedule(self._work)
 
     def _work(self) -> None:
         """Begins some of the backlog's reads."""
@@ -419,7 +415,7 @@ class _Stream:
                 break
             backlog.popleft()
             self._backlog_bytes -= size
-            self._control.hold_requests(-size)
+            self._call.hold_requests(-size)
             self._pending.cancel(cancelled_ids)
             if monotonic() > now + _WORK_SECONDS:
                 break
@@ -432,6 +428,6 @@ class _Stream:
     def _end_with(self, error: BaseException) -> None:
         self._error = self._error or error
         self._backlog.clear()
-        self._control.hold_requests(-self._backlog_bytes)
+        self._call.hold_requests(-self._backlog_bytes)
         self._backlog_bytes = 0
         self._has_work.set()

@@ -15,7 +15,7 @@ from pannier_sidecar.cache.namespace import Cache, Namespace
 from pannier_sidecar.cache.ports import Fleet
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.rpc import replies, requests
-from pannier_sidecar.rpc.direct import continue_after, direct_handler
+from pannier_sidecar.rpc.handlers import continue_after, direct_handler
 from pannier_sidecar.rpc.reuse import Grants
 from pannier_sidecar.rpc.transport import PREFIX_BYTES, Responder, frame
 from pannier_sidecar.tasks import TaskGroup

@@ -12,7 +12,7 @@ from pannier_sidecar.cache.namespace import Cache
 from pannier_sidecar.cache.ports import NAMES_PER_TURN, Fleet, Invalidation, Receipt, Token, Write
 from pannier_sidecar.cache.write import SetResult
 from pannier_sidecar.rpc import requests
-from pannier_sidecar.rpc.direct import continue_after, fail
+from pannier_sidecar.rpc.handlers import continue_after, fail
 from pannier_sidecar.rpc.reuse import Grants
 from pannier_sidecar.rpc.transport import Responder, frame
 from pannier_sidecar.tasks import TaskGroup

@@ -1,37 +1,38 @@
 """One call of `transport: nghttp2`: its answer, its deadline and its request."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, nullcontext
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from math import inf
 from time import monotonic
-from typing import Any, NoReturn
 
-import grpc
+import ngh2
 import structlog
 from grpc import StatusCode
+from ngh2 import NGH2Error
 
 from pannier_sidecar.rpc.transport import wire
-from pannier_sidecar.rpc.transport.budget import Progress, Uploads
+from pannier_sidecar.rpc.transport.budget import SMALL_REPLY_BYTES, Progress, Uploads, is_too_late
 from pannier_sidecar.rpc.transport.interface import (
     TRACE_HEADERS,
-    DirectHandler,
+    Handler,
     Method,
     Options,
-    Shortcut,
+    Stream,
+    StreamShortcut,
 )
-from pannier_sidecar.rpc.transport.sender import Sender, StreamControl
+from pannier_sidecar.rpc.transport.scheduler import TURN_SECONDS
+from pannier_sidecar.rpc.transport.sender import EAGER_WRITE_BYTES, Sender
 from pannier_sidecar.rpc.transport.wire import (
     CODES,
     OK_TRAILERS,
+    PREFIX,
     PREFIX_BYTES,
     RESPONSE_HEADERS,
     Headers,
     MessageReader,
-    Metadata,
     StatusError,
 )
 
@@ -42,18 +43,32 @@ log = structlog.get_logger()
 
 # Deadlines are checked no more often than this.
 _TICK_SECONDS = 0.02
+# HTTP/2's initial window: what a client may send on a stream unasked.
+WINDOW_BYTES = 65_535
+# What an open stream costs in libnghttp2 and here, roughly.
+_STREAM_BYTES = 2048
+# A reply up to this size is counted only if the flush that follows leaves it behind.
+_UNCOUNTED_BYTES = 8 << 10
+# While memory is short, a message is copied for sending this much at a time.
+_PIECE_BYTES = 32 << 10
 
 
 @dataclass(slots=True)
 class Route:
+    """Who answers a call, in a form that its connection can reuse for the next one.
+
+    A client sends its headers in the same order each time, but grpc-timeout and trace headers
+    change with every call. So a route remembers where the deciding headers stood, and what they
+    were. The token is one of them, so a call with none, or another, is never taken for the last.
+    """
+
     header_count: int
     pick: Callable[[Headers], object]
     picked: object
     path: str
     method: Method
-    shortcut: Shortcut | None
-    direct: DirectHandler | None
-    is_read: bool
+    direct: Handler | None
+    """The handler, unless the call needs a task."""
 
 
 class ServerCall:
@@ -132,18 +147,12 @@ class OpenCalls:
             self.check_at(deadline)
 
 
-# A request that cannot go to its handler straight from the socket callback.
-#
-# It comes in pieces, is compressed or is a stream, or its call must wait or needs a task.
-
-
-# HTTP/2's initial window: what a client may send on a stream unasked.
-WINDOW_BYTES = 65_535
-# What an open stream costs in libnghttp2 and here, roughly.
-_STREAM_BYTES = 2048
-
-
 class IncomingRequest:
+    """A request that cannot go to its handler straight from the socket callback.
+
+    It comes in pieces, is compressed or is a stream, or its call must wait or needs a task.
+    """
+
     # Defaults live on the class, so that a request pays only for what it changes.
     progress: Progress
     has_ended = False
@@ -165,10 +174,10 @@ class IncomingRequest:
         self.call = call
         self.route = route
         self.headers = headers
-        self.shortcut = route.shortcut
+        self.shortcut = route.method.shortcut
         """None once it has been tried."""
-        self.is_stream = route.method.handler.request_streaming
-        self._reader = reader
+        self.is_stream = route.method.streams_requests
+        self.reader = reader
         self._uploads = uploads
         self._sender = call.calls.sender
 
@@ -176,7 +185,7 @@ class IncomingRequest:
         self.has_ended = end
         if not self.call.is_open:
             return
-        reader = self._reader
+        reader = self.reader
         reader.feed(data)
         if self._has_turn:
             self.progress.moved_bytes += len(data)
@@ -195,7 +204,7 @@ class IncomingRequest:
     def message(self) -> bytes:
         """The one message of a request that has ended, with its prefix."""
         if self._message is None:
-            self._message = self._reader.take_framed()
+            self._message = self.reader.take_framed()
         return self._message
 
     def hand_over(self) -> bytes:
@@ -206,15 +215,15 @@ class IncomingRequest:
 
     async def read(self) -> bytes | None:
         """The next message of a stream, without its prefix."""
-        while not self._reader.has_message():
+        while not self.reader.has_message():
             if self.has_ended:
                 self._check_nothing_is_left()
                 return None
             self._readable = asyncio.get_running_loop().create_future()
             await self._readable
-        message = self._reader.take()
+        message = self.reader.take()
         # Of many small messages that came together, only the last changes what the client may send.
-        if self._window_bytes or len(message) > _STREAM_BYTES or not self._reader.has_message():
+        if self._window_bytes or len(message) > _STREAM_BYTES or not self.reader.has_message():
             self._ask_for_more()
         return message
 
@@ -223,7 +232,7 @@ class IncomingRequest:
         held_bytes = 0
         if not self._is_handed_over:
             held_bytes = _STREAM_BYTES + len(b"".join(chain.from_iterable(self.headers)))
-            held_bytes += 0 if self._has_turn else len(self._message or self._reader)
+            held_bytes += 0 if self._has_turn else len(self._message or self.reader)
         if held_bytes != self._held_bytes:
             self._sender.account.hold_request(held_bytes - self._held_bytes)
             self._held_bytes = held_bytes
@@ -236,7 +245,7 @@ class IncomingRequest:
     def take_turn(self) -> None:
         self._has_turn, self.progress = True, Progress()
         self.count()
-        self._set_window(self._reader.message_bytes())
+        self._set_window(self.reader.message_bytes())
 
     def lose_turn(self) -> None:
         """A turn lasts while the handler works, but not if the handler keeps others waiting."""
@@ -249,8 +258,8 @@ class IncomingRequest:
             self.call.cancel(error)
 
     def _ask_for_more(self) -> None:
-        size = self._reader.message_bytes()
-        if self.is_stream and self._reader.has_message():
+        size = self.reader.message_bytes()
+        if self.is_stream and self.reader.has_message():
             self._end_turn()
             self._set_window(0)  # The client may send more once the handler has read this.
         elif size <= WINDOW_BYTES:
@@ -270,7 +279,7 @@ class IncomingRequest:
             self._sender.set_window(self.call.stream_id, size)
 
     def _check_nothing_is_left(self) -> None:
-        if len(self._reader):
+        if len(self.reader):
             raise _malformed("the request ends in the middle of a message")
 
 
@@ -278,92 +287,126 @@ def _malformed(details: str) -> StatusError:
     return StatusError(StatusCode.INTERNAL, details)
 
 
-# Runs a handler that is a coroutine. It gets the part of grpc.aio's context that it needs.
-
-
-class ServicerContext:
-    def __init__(self, request: IncomingRequest, control: StreamControl | None) -> None:
-        self.control = control
+class Nghttp2Stream(Stream):
+    def __init__(self, h2: ngh2.Connection, request: IncomingRequest) -> None:
+        super().__init__(request.call.deadline)
+        self._h2 = h2
         self._request = request
         self._call = request.call
         self._sender = request.call.calls.sender
-        self._handler = request.route.method.handler
-        self._trailing_metadata: Metadata = ()
+        self._account = self._sender.account
+        self._stream_id = request.call.stream_id
+        self._buffer = request.reader.buffer
+        self._max_bytes = request.reader.max_bytes
+        self._shortcut: StreamShortcut = lambda message, now: None
+        self._is_inside_message = False
 
-    async def run(self, options: Options) -> None:
-        around, path = options.around_calls, self._request.route.path
+    async def answer(self, options: Options) -> None:
+        """Runs the handler, and ends the call however the handler ends."""
+        route = self._request.route
         try:
-            with around(path, trace_headers(self)) if around else nullcontext():
-                reply = await self._handle()
-            self._call.send(reply, wire.encode_trailers(StatusCode.OK, "", self._trailing_metadata))
-        except grpc.aio.AbortError:
-            pass
+            self._call.send(await self.run(route.path, route.method, options))
         except Exception as error:
-            self._call.send(b"", wire.status_of(error, path).trailers())
+            self._call.send(b"", wire.status_of(error, route.path).trailers())
         finally:
             if self._call.is_open:
                 self._call.fail(StatusCode.CANCELLED.value[0], "the handler was cancelled")
 
-    def invocation_metadata(self) -> tuple[tuple[str, str | bytes], ...]:
-        return tuple(wire.decode_metadata(self._request.headers))
+    def _take_request(self) -> bytes:
+        return self._request.hand_over()
 
-    def time_remaining(self) -> float | None:
-        deadline = self._call.deadline
-        return None if deadline == inf else max(0.0, deadline - time.monotonic())
+    def trace_headers(self) -> dict[str, str]:
+        sent = ((name.decode(), value) for name, value in self._request.headers)
+        return {name: raw.decode(errors="replace") for name, raw in sent if name in TRACE_HEADERS}
 
-    def set_trailing_metadata(self, trailing_metadata: Metadata) -> None:
-        self._trailing_metadata = trailing_metadata
+    async def requests(self) -> AsyncIterator[bytes]:
+        while (message := await self._request.read()) is not None:
+            yield message
 
-    async def abort(self, code: StatusCode, details: str = "") -> NoReturn:
-        self._call.send(b"", wire.encode_trailers(code, details, self._trailing_metadata))
-        raise grpc.aio.AbortError(details)
-
-    async def send_initial_metadata(self, initial_metadata: Metadata) -> None:
+    async def send_headers(self) -> None:
         headers, self._call.response_headers = self._call.response_headers, None
-        if headers is None:
-            raise grpc.aio.UsageError("the initial metadata has already been sent")
-        self._sender.begin(
-            self._call.stream_id, [*headers, *wire.encode_metadata(initial_metadata)]
-        )
+        if headers:
+            self._sender.begin(self._stream_id, headers)
 
-    async def write(self, message: Any) -> None:
+    def is_short_of_memory(self) -> bool:
+        return not self._account.budget.has_room
+
+    async def write(self, parts: list[bytes | memoryview]) -> None:
         if not self._call.is_open:
             raise asyncio.CancelledError
-        if self._call.response_headers:
-            await self.send_initial_metadata(())
-        await self._sender.write(self._call.stream_id, self._encode(message))
+        await self.send_headers()
+        size = sum(map(len, parts))
+        if size <= _PIECE_BYTES or not self.is_short_of_memory():
+            message = b"".join([PREFIX.pack(0, size), *parts])
+            parts.clear()
+            await self._sender.write(self._stream_id, message)
+            return
+        piece, self._is_inside_message = bytearray(PREFIX.pack(0, size)), True
+        for part in parts:
+            for start in range(0, len(part), _PIECE_BYTES):
+                if len(piece) >= _PIECE_BYTES:
+                    await self._sender.write(self._stream_id, bytes(piece))
+                    piece.clear()
+                piece += part[start : start + _PIECE_BYTES]
+        await self._sender.write(self._stream_id, bytes(piece))
+        self._is_inside_message = False
 
-    async def _handle(self) -> bytes:
-        """Returns the reply, which is empty after a stream of them."""
-        handler, behavior, yields = self._request.route.method
-        if handler.request_streaming:
-            request = self._requests()
-        else:
-            request = self._decode(self._request.hand_over()[PREFIX_BYTES:])
-        if not yields:
-            reply = await behavior(request, self)
-            return b"" if handler.response_streaming else self._encode(reply)
-        async with aclosing(behavior(request, self)) as replies:
-            async for reply in replies:
-                await self.write(reply)
-        return b""
+    def sheds(self, waited: float, timeout: float, now: float) -> bool:
+        if is_late := is_too_late(waited, timeout):
+            self._account.budget.shed.count("late_read", now)
+        return is_late
 
-    async def _requests(self) -> AsyncIterator[Any]:
-        while (message := await self._request.read()) is not None:
-            yield self._decode(message)
+    def set_shortcut(self, shortcut: StreamShortcut) -> None:
+        self._shortcut = shortcut
 
-    def _decode(self, message: bytes) -> Any:
-        return wire.parse_request(self._handler.request_deserializer, message)
+    def schedule(self, work: Callable[[], None]) -> None:
+        self._sender.when_there_is_room(work)
 
-    def _encode(self, message: Any) -> bytes:
-        serialize = self._handler.response_serializer
-        return wire.frame(serialize(message) if serialize else message)
+    def hold_requests(self, more_bytes: int) -> None:
+        self._account.hold_request(more_bytes)
 
+    def hold_reply(self, key: int, reply: bytes) -> bytes:
+        if len(reply) > SMALL_REPLY_BYTES and self._account.is_open:
+            # Stream ids are positive, so these keys meet none of them.
+            self._account.hold_reply(-key, reply := self._account.budget.admit_reply(reply))
+            self._sender.count_held(len(reply))
+        return reply
 
-def control_of(context: Any) -> StreamControl:
-    """`context` is that of a call with a stream of requests, on either transport."""
-    return (isinstance(context, ServicerContext) and context.control) or StreamControl()
+    def release_reply(self, key: int) -> None:
+        if reply := self._account.large_replies.get(-key):
+            self._account.release_reply(-key)
+            self._sender.count_held(-len(reply))
 
+    def receive(self, data: bytes, now: float) -> bytes:
+        """Gives the shortcut the whole plain messages at the start of `data`. Returns the rest."""
+        account, start, size = self._account, 0, len(data)
+        if self._buffer or self._is_inside_message:
+            return data
+        while start + PREFIX_BYTES <= size:
+            is_compressed, length = PREFIX.unpack_from(data, start)
+            end = start + PREFIX_BYTES + length
+            if (
+                is_compressed
+                or end > size
+                or length > self._max_bytes
+                or account.unread_bytes > account.budget.allowance_bytes
+                or (reply := self._shortcut(data[end - length : end], now)) is None
+            ):
+                break
+            start = end
+            if len(reply) > _UNCOUNTED_BYTES:
+                self._send_large(reply, now)
+            elif reply:
+                try:
+                    self._h2.send_data(self._stream_id, PREFIX.pack(0, len(reply)) + reply)
+                except NGH2Error:  # The client has reset the stream already.
+                    return b""
+        return data[start:]
 
-def trace_headers(context: Any) -> dict[str, str]:
-    return {name: value for name, value in context.invocation_metadata() if name in TRACE_HEADERS}
+    def _send_large(self, reply: bytes, began: float) -> None:
+        with suppress(NGH2Error):
+            self._h2.send_data(self._stream_id, PREFIX.pack(0, len(reply)))
+            self._h2.send_data(self._stream_id, reply)
+        self._sender.count_unread()
+        if self._account.unread_bytes > EAGER_WRITE_BYTES and monotonic() < began + TURN_SECONDS:
+            self._sender.flush()

@@ -1,7 +1,7 @@
 """Turns a connection's HTTP/2 events into calls, and starts their handlers."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
@@ -17,14 +17,14 @@ from pannier_sidecar.rpc.transport import wire
 from pannier_sidecar.rpc.transport.budget import SMALL_REPLY_BYTES, Uploads, is_too_late, refusal
 from pannier_sidecar.rpc.transport.call import (
     IncomingRequest,
+    Nghttp2Stream,
     OpenCalls,
     Route,
     ServerCall,
-    ServicerContext,
 )
-from pannier_sidecar.rpc.transport.interface import DirectHandler, MethodTable, Shortcut
+from pannier_sidecar.rpc.transport.interface import Server
 from pannier_sidecar.rpc.transport.listeners import check_token
-from pannier_sidecar.rpc.transport.sender import Nghttp2StreamControl, Sender
+from pannier_sidecar.rpc.transport.sender import Sender
 from pannier_sidecar.rpc.transport.wire import (
     OK_TRAILERS,
     PREFIX_BYTES,
@@ -34,38 +34,8 @@ from pannier_sidecar.rpc.transport.wire import (
 )
 from pannier_sidecar.tasks import TaskGroup
 
-# Finds who answers a call, in a way that its connection can reuse for the next one.
-#
-# A client sends its headers in the same order each time, but grpc-timeout and trace headers change
-# with every call. So a route remembers where the deciding headers stood, and what they were.
-# The token is one of them, so a call with none, or with another, is never taken for the last one.
-
-
+# The headers that decide a call's route.
 _DECIDING = {b":method", b":path", b"content-type", b"grpc-encoding", b"authorization"}
-
-
-@dataclass(slots=True)
-class Routes:
-    table: MethodTable
-    shortcuts: Mapping[str, Shortcut]
-    direct: Mapping[str, DirectHandler]
-
-    def find(self, headers: Headers, token: bytes | None) -> Route:
-        """Raises StatusError if the headers alone decide the call."""
-        fields = dict(headers)
-        wire.check_request_headers(fields)
-        if token is not None:
-            check_token(fields.get(b"authorization", b""), token)
-        path = fields.get(b":path", b"").decode(errors="replace")
-        if (method := self.table.find_method(path)) is None:
-            raise StatusError(StatusCode.UNIMPLEMENTED, f"no method {path!r}")
-        # A traced call needs a task, so it goes to the coroutine that wraps its direct handler.
-        direct = None if self.table.options.around_calls else self.direct.get(path)
-        pick = itemgetter(*[at for at, (name, _) in enumerate(headers) if name in _DECIDING])
-        shortcut, is_read = self.shortcuts.get(path), path in self.table.options.reads
-        return Route(len(headers), pick, pick(headers), path, method, shortcut, direct, is_read)
-
-
 # So many waiting calls start in one piece of the scheduler's work.
 _CALLS_AT_A_TIME = 32
 _TOO_LATE = [*RESPONSE_HEADERS, *refusal("late_read").trailers()]
@@ -81,10 +51,22 @@ def _prefix_for(frame_bytes: int) -> bytes:
 class Handlers:
     """What the dispatchers of one server have in common."""
 
-    routes: Routes
-    max_message_bytes: int
+    server: Server
     uploads: Uploads
     tasks: TaskGroup
+
+    def find(self, headers: Headers, token: bytes | None) -> Route:
+        """Finds who answers a call. Raises StatusError if the headers alone decide it."""
+        fields = dict(headers)
+        wire.check_request_headers(fields)
+        if token is not None:
+            check_token(fields.get(b"authorization", b""), token)
+        path = fields.get(b":path", b"").decode(errors="replace")
+        if (method := self.server.methods.get(path)) is None:
+            raise StatusError(StatusCode.UNIMPLEMENTED, f"no method {path!r}")
+        direct = None if method.awaits or self.server.options.around_calls else method.handler
+        pick = itemgetter(*[at for at, (name, _) in enumerate(headers) if name in _DECIDING])
+        return Route(len(headers), pick, pick(headers), path, method, direct)
 
 
 def _deadline(headers: Headers, now: float) -> float:
@@ -103,25 +85,29 @@ class Dispatcher:
         token: bytes | None,
         tell_connection: Callable[[ngh2.Event | NGH2Error], None],
     ) -> None:
-        """`tell_connection` gets whatever concerns the connection as a whole."""
+        """Serves one connection, and gives `tell_connection` whatever concerns it as a whole."""
         self.waiting: dict[int, IncomingRequest] = {}
         """The calls that wait for the client to read earlier replies, by stream."""
         self.lag = 0.0
         """How many seconds the data that is being received has waited to be read."""
         self._requests: dict[int, IncomingRequest] = {}
-        self._streams: dict[int, Nghttp2StreamControl] = {}  # the calls with many requests
+        self._streams: dict[int, Nghttp2Stream] = {}  # the calls with many requests
         self._h2 = h2
         self._sender = sender
         self._account = sender.account
         self._handlers = handlers
+        self._max_bytes = handlers.server.max_message_bytes
         self._token = token
         self._tell_connection = tell_connection
         self._calls = OpenCalls(sender)
         self._route: Route | None = None
 
     def receive(self, data: bytes | bytearray, now: float) -> None:
-        """This is the hit path. It is written flat, because each Python call costs 2% of a hit."""
-        h2, account, max_bytes = self._h2, self._account, self._handlers.max_message_bytes
+        """Serves the calls in `data`.
+
+        This is the hit path. It is written flat, because each Python call costs 2% of a hit.
+        """
+        h2, account, max_bytes = self._h2, self._account, self._max_bytes
         try:
             h2.receive_data(data)
         except NGH2Error as error:
@@ -156,8 +142,8 @@ class Dispatcher:
                         or len(headers) != route.header_count
                         or route.pick(headers) != route.picked
                     ):
-                        route = self._route = self._handlers.routes.find(headers, self._token)
-                    shortcut = route.shortcut
+                        route = self._route = self._handlers.find(headers, self._token)
+                    shortcut = route.method.shortcut
                     if shortcut and (reply := shortcut(request, now)):
                         if len(reply) <= SMALL_REPLY_BYTES:
                             h2.send_response(stream_id, RESPONSE_HEADERS)
@@ -244,18 +230,16 @@ class Dispatcher:
     def _open(self, stream_id: int, headers: Headers) -> IncomingRequest | None:
         handlers = self._handlers
         try:
-            route = handlers.routes.find(headers, self._token)
+            route = handlers.find(headers, self._token)
             call = ServerCall(self._calls, stream_id, _deadline(headers, monotonic()))
         except StatusError as error:
             self._refuse(stream_id, headers, error)
             return None
-        reader = wire.MessageReader(dict(headers).get(b"grpc-encoding"), handlers.max_message_bytes)
+        reader = wire.MessageReader(dict(headers).get(b"grpc-encoding"), self._max_bytes)
         request = IncomingRequest(call, route, headers, reader, handlers.uploads)
         self._requests[stream_id] = request
         if request.is_stream:
-            self._streams[stream_id] = Nghttp2StreamControl(
-                self._h2, self._sender, stream_id, reader
-            )
+            self._streams[stream_id] = Nghttp2Stream(self._h2, request)
         return request
 
     def _start(self, request: IncomingRequest) -> None:
@@ -279,11 +263,11 @@ class Dispatcher:
     async def _run(self, request: IncomingRequest) -> None:
         # The tasks that were made before this one may have used up the allowance.
         if not self._must_wait(request):
-            control = self._streams.get(request.call.stream_id)
-            await ServicerContext(request, control).run(self._handlers.routes.table.options)
+            stream = self._streams.get(request.call.stream_id) or Nghttp2Stream(self._h2, request)
+            await stream.answer(self._handlers.server.options)
 
     def _is_too_late(self, route: Route, headers: Headers) -> bool:
-        return route.is_read and is_too_late(self.lag, _deadline(headers, 0))
+        return route.method.is_read and is_too_late(self.lag, _deadline(headers, 0))
 
     def _must_wait(self, request: IncomingRequest) -> bool:
         if self._account.may_start_calls():

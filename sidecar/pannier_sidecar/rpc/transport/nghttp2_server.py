@@ -1,7 +1,11 @@
-"""`transport: nghttp2`: starts and stops the listeners and their connections."""
+"""`transport: nghttp2`: the server, and each client's connection from its socket to its end.
+
+libnghttp2 owns framing, HPACK, flow control and flood limits. It does no I/O: bytes go in, events
+come out, and what we queue leaves at the next flush.
+"""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -12,23 +16,12 @@ import structlog
 from ngh2 import NGH2Error
 
 from pannier_sidecar.rpc.transport.budget import Account, MemoryBudget, Uploads
-from pannier_sidecar.rpc.transport.dispatcher import Dispatcher, Handlers, Routes
-from pannier_sidecar.rpc.transport.interface import (
-    DirectHandler,
-    MethodTable,
-    Shortcut,
-    StandardServices,
-)
+from pannier_sidecar.rpc.transport.dispatcher import Dispatcher, Handlers
+from pannier_sidecar.rpc.transport.interface import Server
 from pannier_sidecar.rpc.transport.listeners import BACKLOG, BoundAddress, Certificates, listen
 from pannier_sidecar.rpc.transport.scheduler import PING, Lag, Scheduler
 from pannier_sidecar.rpc.transport.sender import Sender
 from pannier_sidecar.tasks import TaskGroup
-
-# One client's HTTP/2 connection: its socket, its share of the loop's time, and its end.
-#
-# libnghttp2 owns framing, HPACK, flow control and flood limits. It does no I/O: bytes go in, events
-# come out, and what we queue leaves at the next flush.
-
 
 log = structlog.get_logger()
 
@@ -50,9 +43,15 @@ _SLICE_BYTES = 16 << 10
 # At shutdown an idle client may not be reading, so neither its PING nor its close is awaited long.
 _PATIENCE_SECONDS = 0.4
 _DRAIN_PING = b"draining"
+# Time for cancelled handlers to run their `finally` blocks once the grace is over.
+_UNWIND_SECONDS = 0.5
+# An idle client may not be reading, and must not hold up a stop.
+_TLS_TIMEOUTS = {"ssl_handshake_timeout": 10, "ssl_shutdown_timeout": 0.5}
 
 
 class Http2Connection(asyncio.Protocol):
+    """One client's connection: its socket, its share of the loop's time, and its end."""
+
     _transport: asyncio.Transport
 
     def __init__(
@@ -207,35 +206,19 @@ class Http2Connection(asyncio.Protocol):
         self._account.close()
 
 
-# Time for cancelled handlers to run their `finally` blocks once the grace is over.
-_UNWIND_SECONDS = 0.5
-# An idle client may not be reading, and must not hold up a stop.
-_TLS_TIMEOUTS = {"ssl_handshake_timeout": 10, "ssl_shutdown_timeout": 0.5}
-
-
-class Nghttp2Server(MethodTable):
-    def __init__(
-        self,
-        max_message_bytes: int,
-        service_names: Sequence[str],
-        shortcuts: Mapping[str, Shortcut],
-        direct: Mapping[str, DirectHandler],
-    ) -> None:
-        super().__init__()
-        routes = Routes(self, shortcuts, direct)
-        self._handlers = Handlers(routes, max_message_bytes, Uploads(), TaskGroup())
-        self._standard = StandardServices(self, service_names)
+class Nghttp2Server(Server):
+    def __init__(self, max_message_bytes: int) -> None:
+        super().__init__(max_message_bytes)
+        self._handlers = Handlers(self, Uploads(), TaskGroup())
         self._listeners: list[BoundAddress] = []
         self._acceptors: list[asyncio.Server] = []
         self._connections: set[Http2Connection] = set()
-        self._is_stopping = False
 
-    async def start(self, addresses: Sequence[str]) -> list[str]:
+    async def _listen(self, addresses: Sequence[str]) -> list[str]:
         loop = asyncio.get_running_loop()
         # glibc keeps twice the size of the largest block that was ever freed: see mallopt(3).
         # Without this it would return each large reply's pages, only to fault them in again.
         bytes(8 << 20)
-        await self._standard.start()
         tls: dict[str, Any] = {}
         if self.options.tls is not None:
             tls = {"ssl": Certificates(self.options.tls).for_asyncio(), **_TLS_TIMEOUTS}
@@ -251,14 +234,12 @@ class Nghttp2Server(MethodTable):
                 self._acceptors.append(await accept(connect, sock=sock, backlog=BACKLOG))
         return [listener.address for listener in self._listeners]
 
-    async def stop(self, grace: float) -> None:
-        self._is_stopping = True
+    async def _close(self, grace: float) -> None:
         while self._acceptors:
             self._acceptors.pop().close()
         while self._listeners:
             self._listeners.pop().close()
         try:
-            await self._standard.stop()
             for connection in list(self._connections):
                 connection.drain()
             if self._connections:
@@ -272,5 +253,5 @@ class Nghttp2Server(MethodTable):
     def _add(self, connection: Http2Connection) -> None:
         self._connections.add(connection)
         connection.closed.add_done_callback(lambda _: self._connections.discard(connection))
-        if self._is_stopping:
+        if self._stopping.is_set():
             connection.drain()

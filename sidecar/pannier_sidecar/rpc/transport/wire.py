@@ -1,13 +1,11 @@
-"""gRPC's thin layer over HTTP/2: message prefixes, gzip, timeouts, metadata and statuses.
+"""gRPC's thin layer over HTTP/2: message prefixes, gzip, timeouts and statuses.
 
 Source: doc/PROTOCOL-HTTP2.md and doc/statuscodes.md in gRPC's repository.
 """
 
-import base64
-import binascii
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
@@ -18,7 +16,6 @@ from grpc import StatusCode
 log = structlog.get_logger()
 
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
-Metadata: TypeAlias = Iterable[tuple[str, str | bytes]]
 
 PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its length
 PREFIX_BYTES = PREFIX.size
@@ -26,14 +23,11 @@ PREFIX_BYTES = PREFIX.size
 RESPONSE_HEADERS = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 OK_TRAILERS = ((b"grpc-status", b"0"),)
 CODES = {code.value[0]: code for code in StatusCode}
-ACCEPT_ENCODING = ("grpc-accept-encoding", "identity,deflate,gzip")
+ACCEPT_ENCODING = (b"grpc-accept-encoding", b"identity,deflate,gzip")
 
 _ZLIB_WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _SECONDS_PER_UNIT = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _MAX_TIMEOUT_DIGITS = 8
-_PROTOCOL_HEADERS = {b"te", b"content-type", b"grpc-timeout", b"grpc-encoding"} | {
-    ACCEPT_ENCODING[0].encode()
-}
 # A space is escaped too, because HTTP/2 forbids one at either end of a value.
 _UNESCAPED = bytes(range(0x21, 0x7F)).replace(b"%", b"")
 # Clients drop a call whose trailers pass 8 KiB, and escaping can triple a message.
@@ -45,18 +39,24 @@ class StatusError(Exception):
 
     headers: Headers = RESPONSE_HEADERS
 
-    def __init__(self, code: StatusCode, details: str, metadata: Metadata = ()) -> None:
+    def __init__(self, code: StatusCode, details: str, metadata: Headers = ()) -> None:
         super().__init__(details)
         self.code = code
         self.details = details
         self.metadata = metadata
 
     def trailers(self) -> Headers:
-        return encode_trailers(self.code, self.details, self.metadata)
+        trailers = [(b"grpc-status", b"%d" % self.code.value[0])]
+        if self.details:
+            text = self.details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(
+                errors="ignore"
+            )
+            trailers.append((b"grpc-message", quote(text, safe=_UNESCAPED).encode()))
+        return [*trailers, *self.metadata]
 
 
 def status_of(error: Exception, path: str) -> StatusError:
-    """Any other error is a crash of a handler, which is logged."""
+    """Returns the status that ends a call. Any but a StatusError is a crash, which is logged."""
     if isinstance(error, StatusError):
         return error
     log.error("a handler failed", method=path, exc_info=error)
@@ -68,9 +68,9 @@ def frame(message: bytes) -> bytes:
     return PREFIX.pack(0, len(message)) + message
 
 
-def parse_request(deserialize: Callable[[bytes], Any] | None, message: bytes) -> Any:
+def parse_request(deserialize: Callable[[bytes], Any], message: bytes) -> Any:
     try:
-        return deserialize(message) if deserialize else message
+        return deserialize(message)
     except DecodeError as error:
         raise StatusError(StatusCode.INTERNAL, f"the request does not parse: {error}") from None
 
@@ -101,38 +101,6 @@ def parse_timeout(value: bytes) -> float:
     if unit is None or not digits.isdigit() or len(digits) > _MAX_TIMEOUT_DIGITS:
         raise StatusError(StatusCode.INTERNAL, f"grpc-timeout {show(value)} is malformed")
     return int(digits) * unit
-
-
-def decode_metadata(headers: Headers) -> Metadata:
-    for name, value in headers:
-        if name.startswith(b":") or name in _PROTOCOL_HEADERS:
-            continue
-        if not name.endswith(b"-bin"):
-            yield name.decode(), value.decode(errors="replace")
-            continue
-        for part in value.split(b","):
-            try:
-                yield name.decode(), base64.b64decode(part + b"==")  # padding is optional
-            except binascii.Error:
-                raise StatusError(StatusCode.INTERNAL, f"{show(name)} is not base64") from None
-
-
-def encode_metadata(metadata: Metadata) -> Headers:
-    headers = []
-    for name, value in metadata:
-        raw = value.encode() if isinstance(value, str) else value
-        if name.endswith("-bin"):
-            raw = base64.b64encode(raw).rstrip(b"=")
-        headers.append((name.encode(), raw))
-    return headers
-
-
-def encode_trailers(code: StatusCode, details: str, metadata: Metadata) -> Headers:
-    trailers = [(b"grpc-status", b"%d" % code.value[0])]
-    if details:
-        text = details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
-        trailers.append((b"grpc-message", quote(text, safe=_UNESCAPED).encode()))
-    return [*trailers, *encode_metadata(metadata)]
 
 
 def show(value: bytes) -> str:
