@@ -63,7 +63,10 @@ def keeps_entries(old: NamespaceSettings, new: NamespaceSettings) -> bool:
 
 
 def _check_queues(running: Settings, wanted: Settings) -> None:
-    """Other sidecars go on adding to a queue, so finding it empty once would prove nothing."""
+    """Refuses a change that would abandon a write-behind queue.
+
+    Other sidecars go on adding to a queue, so finding it empty once would prove nothing.
+    """
     for name, old in running.namespaces.items():
         new = wanted.namespaces.get(name)
         if old.write_mode == "behind" and not (
@@ -128,7 +131,10 @@ def _header_facts(headers: Mapping[str, SecretStr]) -> dict[str, object]:
 
 
 def _without_credentials(pairs: str, separator: str) -> list[str]:
-    """A pair that a key fills is kept, whatever its name."""
+    """Returns the pairs that are no credentials.
+
+    A pair that a key fills is kept, whatever its name.
+    """
     return [
         pair
         for pair in map(str.strip, pairs.split(separator))

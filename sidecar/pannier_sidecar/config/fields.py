@@ -154,7 +154,10 @@ def is_local(address: str) -> bool:
 
 
 def _check_guarded(address: str, info: ValidationInfo) -> str:
-    """`info.data` holds the settings that come before `listen`."""
+    """Refuses an address that others could reach unguarded.
+
+    `info.data` holds the settings that come before `listen`.
+    """
     tls, token = map((info.data or {}).get, ("tls", "token"))
     if is_local(address) or (tls and (token or tls.client_ca_file)):
         return address

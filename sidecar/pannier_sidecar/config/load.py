@@ -150,7 +150,10 @@ def _override(tree: dict[str, Any], variable: str, text: str) -> str:
 
 
 def _name_for(word: str, siblings: Iterable[str], kind: Any, path: list[str]) -> str:
-    """A variable's name cannot hold `-` or `.`, so `MY_LINKS` also stands for `my-links`."""
+    """Finds the name that a word of a variable means.
+
+    A variable's name cannot hold `-` or `.`, so `MY_LINKS` also stands for `my-links`.
+    """
     if _models(kind):
         return word.lower()
     matches = [name for name in siblings if re.sub("[-.]", "_", name.upper()) == word.upper()]
@@ -315,7 +318,10 @@ POLL_INTERVAL = 0.5
 
 
 def stamp_of(path: Path) -> tuple[int, ...] | None:
-    """Changes with a file's content. It follows links, which is how a ConfigMap is updated."""
+    """Returns a file's stamp.
+
+    Changes with a file's content. It follows links, which is how a ConfigMap is updated.
+    """
     try:
         status = path.stat()
     except OSError:

@@ -77,7 +77,7 @@ class ParsedDsn:
 
 
 def parse_dsn(dsn: str) -> ParsedDsn:
-    """Raises ValueError, which quotes nothing that could be a part of the password."""
+    """Reads a DSN. Raises ValueError, which quotes nothing that could be a part of the password."""
     if not dsn.startswith(("postgres://", "postgresql://")):
         dsn = _as_url(dsn)
     check_url_text(dsn)

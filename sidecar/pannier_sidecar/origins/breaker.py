@@ -51,7 +51,7 @@ class Breaker:
         return CacheError(Code.RESOURCE_EXHAUSTED if self._was_busy else Code.UNAVAILABLE, message)
 
     def choose_probe(self, waiting: Iterable[Load], now: float) -> Load | None:
-        """None means that it is time for `choose_refused`."""
+        """Picks the load to probe with. None means that it is time for `choose_refused`."""
         loads = iter(waiting)
         first = next(loads)
         if self._probe is not None and first.queued_at < self.wait_until:
@@ -65,7 +65,10 @@ class Breaker:
         return None
 
     def choose_refused(self, waiting: Iterable[Load], now: float) -> list[Load]:
-        """The other loads go on waiting, for a probe that is due soon."""
+        """Picks the loads to refuse.
+
+        The other loads go on waiting, for a probe that is due soon.
+        """
         refused, first_due_at = [], None
         for load in waiting:
             due_at = self._next_probe_at[load.key in self._failed_keys]

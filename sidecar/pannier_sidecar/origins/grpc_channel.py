@@ -104,7 +104,9 @@ class _RenewedChannel:
             await channel.close()
 
     async def _wait_for_next_attempt(self) -> None:
-        """A call would fail for the last attempt, though a restarted origin may be back by now.
+        """Waits for the channel's next attempt to connect.
+
+        A call would fail for the last attempt, though a restarted origin may be back by now.
 
         After _CONNECT_SECONDS it is no restart, and calls fail at once.
         """
@@ -148,7 +150,10 @@ class Channel:
         }
 
     def metadata(self, parts: Mapping[str, str] | None = None) -> tuple[tuple[str, str], ...]:
-        """With no key's parts, the headers that need them are left out."""
+        """Builds a call's metadata.
+
+        With no key's parts, the headers that need them are left out.
+        """
         filled = {
             name: fill(text, parts or {}, escape_for_header)
             for name, text in self._metadata.items()

@@ -58,7 +58,10 @@ class Exchange(ABC):
 
     @abstractmethod
     def on_end(self, error: SourceError | None) -> None:
-        """Called once, unless the exchange is aborted in silence. It must not raise."""
+        """Takes the exchange's outcome.
+
+        Called once, unless the exchange is aborted in silence. It must not raise.
+        """
 
     def abort(self, error: SourceError | None) -> None:
         if self.is_over:
@@ -216,7 +219,10 @@ class HttpConnection(asyncio.Protocol):
         exchange.on_end(None)
 
     def _has_ended_in_order(self) -> bool:
-        """Over TLS only a close_notify shows it, and reading then finds the end at once."""
+        """Whether the peer closed in order.
+
+        Over TLS only a close_notify shows it, and reading then finds the end at once.
+        """
         if (tls := self._transport.get_extra_info("ssl_object")) is None:
             return True
         try:
@@ -276,7 +282,7 @@ class HttpPool:
         self._send_on_new_connection(exchange)
 
     async def close(self) -> None:
-        """Exchanges that have a connection may finish."""
+        """Closes the pool. Exchanges that have a connection may finish."""
         self._is_closed = True
         if self._sweep is not None:
             self._sweep.cancel()
@@ -332,7 +338,7 @@ class HttpPool:
             raise
 
     async def _look_up(self) -> Sequence[AddrInfoType]:
-        """While the name server fails, its last answer stands."""
+        """Resolves the host. While the name server fails, its last answer stands."""
         try:
             self._last_addresses = await self._loop.getaddrinfo(
                 self._host, self._port, type=socket.SOCK_STREAM

@@ -85,7 +85,10 @@ class _Directives(NamedTuple):
 
 
 def limit_lifetime(record: Record, headers: Headers, seconds_taken: float) -> None:
-    """With no lifetime in the headers, the namespace's TTL stands."""
+    """Limits the record's caching to what the headers allow.
+
+    With no lifetime in the headers, the namespace's TTL stands.
+    """
     lifetime = None
     if b"cache-control" in headers:
         refusal, record.must_revalidate, lifetime = _directives(headers[b"cache-control"])
@@ -116,7 +119,7 @@ def _forbid(record: Record, cause: str) -> None:
 
 
 def retry_after(headers: Headers) -> float:
-    """In seconds, or 0."""
+    """Returns the seconds that Retry-After asks for, or 0."""
     text = headers.get(b"retry-after", b"")
     if until := _date(text):
         return max(0, until - (_date(headers.get(b"date", b"")) or time.time()))
@@ -125,7 +128,7 @@ def retry_after(headers: Headers) -> float:
 
 @lru_cache(maxsize=64)
 def _directives(header: bytes) -> _Directives:
-    """Of repeated or conflicting directives, the strictest holds."""
+    """Reads Cache-Control. Of repeated or conflicting directives, the strictest holds."""
     found = [(name, quoted or bare) for name, quoted, bare in _DIRECTIVE.findall(header.lower())]
     names = {name for name, _ in found}
     ruling = b"s-maxage" if b"s-maxage" in names else b"max-age"
@@ -136,7 +139,7 @@ def _directives(header: bytes) -> _Directives:
 
 
 def _seconds(text: bytes) -> float:
-    """A malformed number counts as 0."""
+    """Reads a number of seconds. A malformed number counts as 0."""
     return min(float(text), _MAX_SECONDS) if text.strip().isdigit() else 0
 
 

@@ -207,7 +207,10 @@ class Endpoint:
         self.pool.max_idle = max(self.pool.max_idle, origin.max_concurrency)
 
     def head(self, method: str, parts: Mapping[str, str], more: Mapping[str, str]) -> bytes:
-        """Of the headers in `more`, those that the settings have too are left out."""
+        """Builds a request's head.
+
+        Of the headers in `more`, those that the settings have too are left out.
+        """
         target, lines = fill(self._target, parts, escape_for_url), self._fixed_lines
         if self._filled_lines:
             lines += fill(self._filled_lines, parts, escape_for_header)

@@ -24,7 +24,7 @@ class LayeredOrigin(ABC):
 
     @abstractmethod
     async def _read_layer(self, load: Load) -> Record | None:
-        """None sends the load on to the origin. May raise CacheError."""
+        """Asks the layer. None sends the load on to the origin. May raise CacheError."""
 
     def submit(self, loads: Sequence[Load]) -> None:
         self._in_layer.update(loads)

@@ -122,7 +122,7 @@ class OriginQueue:
         line.move_to_end(load, last=False)
 
     def discard(self, load: Load) -> bool:
-        """Returns whether it was waiting here."""
+        """Takes a load out of the queue. Returns whether it was waiting here."""
         return self.live.pop(load, self) is None or self.background.pop(load, self) is None
 
     def take(self, line: Line, count: int) -> list[Load]:
@@ -259,7 +259,7 @@ class Saturation:
         self._keys = self._seconds = 0.0
 
     def begin(self, now: float, keys_under_way: int) -> None:
-        """A queue has formed."""
+        """Starts measuring a queue that has just formed."""
         self._began_at = now
         self._outpaced_for = 0
         self._keys, self._seconds = max(keys_under_way, 1), 0

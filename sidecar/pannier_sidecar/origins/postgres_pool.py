@@ -125,7 +125,7 @@ def literal(text: str) -> str:
 
 @contextmanager
 def own_errors(what: str) -> Iterator[None]:
-    """`what` is the setting or the job to blame."""
+    """Turns asyncpg's errors into our own. `what` is the setting or the job to blame."""
     try:
         yield
     except asyncpg.PostgresError as error:
@@ -180,7 +180,10 @@ class NotifyListener:
         self._channels: dict[str, set[Wake]] = {}
 
     async def listen(self, channels: Iterable[str], wake: Wake) -> None:
-        """Call it again now and then, which replaces a connection that was lost or is old."""
+        """Listens on the channels.
+
+        Call it again now and then, which replaces a connection that was lost or is old.
+        """
         async with self._lock:
             try:
                 if (connection := await self._connect()) is None:
@@ -241,7 +244,10 @@ class NotifyListener:
 
 
 async def is_pooled(connection: asyncpg.Connection) -> bool:
-    """A pooler greets its clients with a process ID of its own making."""
+    """Whether a pooler is in between.
+
+    A pooler greets its clients with a process ID of its own making.
+    """
     return bool(connection.get_server_pid() != await connection.fetchval("SELECT pg_backend_pid()"))
 
 
@@ -273,7 +279,10 @@ class PostgresPool:
 
     @classmethod
     def join(cls, login: PostgresLogin, limit: int = 0) -> "PostgresPool":
-        """Call `leave` with the same `limit`, which is the most that the caller will borrow."""
+        """Returns the login's shared pool.
+
+        Call `leave` with the same `limit`, which is the most that the caller will borrow.
+        """
         key = asyncio.get_running_loop(), login
         pool = cls._open[key] = cls._open.get(key) or cls(login)
         pool._limits[limit] += 1
@@ -403,6 +412,9 @@ class PostgresPool:
 
 
 async def _roll_back(connection: asyncpg.Connection, patience: float) -> None:
-    """Even a statement that was only prepared holds its locks, and a pooler's server."""
+    """Ends the transaction.
+
+    Even a statement that was only prepared holds its locks, and a pooler's server.
+    """
     async with asyncio.timeout(patience):
         await connection.execute("ROLLBACK")

@@ -48,7 +48,7 @@ class RedisSource:
         raise SourceError(Code.FAILED_PRECONDITION, "a redis origin does not list its keys")
 
     async def close(self) -> None:
-        """The connections are the fleet's."""
+        """Does nothing. The connections are the fleet's."""
 
     async def _fetch_one(self, key: str) -> Record | SourceError:
         name = fill(self._settings.key, self._template.parts(key) or {})

@@ -1,4 +1,7 @@
-"""What one kind of origin implements. The gateway adds queueing, limits and timeouts."""
+"""What one kind of origin implements, and what the kinds share: errors, connections and escapes.
+
+The gateway adds queueing, limits and timeouts.
+"""
 
 import asyncio
 import random
