@@ -1,7 +1,7 @@
 import pytest
 import uvloop
 
-from pannier import resending
+from pannier import link
 from tests.support.waiting import releasing_ports
 from tests.support.world import World
 
@@ -33,7 +33,7 @@ def released_ports():
 def no_kept_invalidations():
     """What one test's clients kept must not reach a later test's sidecar on the same port."""
     yield
-    for resender in resending._resenders.values():
+    for resender in link._resenders.values():
         for entries in resender.backlog.due(with_held=True):
             resender.backlog.settle(entries)
 

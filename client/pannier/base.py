@@ -10,10 +10,9 @@ from weakref import WeakKeyDictionary
 from pannier.errors import PannierError
 from pannier.io import forks
 from pannier.io.runtime import Runtime, Target, parse_address
-from pannier.link import SidecarLink
+from pannier.link import LAST_TRY_SECONDS, Resender, SidecarLink, resender_of
 from pannier.near import NearCache
 from pannier.off import OFF, turned_off
-from pannier.resending import LAST_TRY_SECONDS, Resender, resender_of
 
 if TYPE_CHECKING:
     from ssl import SSLContext

@@ -11,7 +11,7 @@ from typing import Any
 
 from pannier.errors import InvalidRequest
 from pannier.io.runtime import Runtime, finish
-from pannier.moments import Wait
+from pannier.link import Wait
 from pannier.values import CallKey, names_of
 
 # A COMMIT that got no answer may still take effect, so its invalidations are sent again after

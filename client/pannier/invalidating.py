@@ -1,4 +1,4 @@
-"""The invalidations of one namespace. One that does not get through is kept: see resending.py."""
+"""The invalidations of one namespace. One that does not get through is kept: see link.py."""
 
 from collections.abc import Iterable, Mapping
 from typing import TypeVar

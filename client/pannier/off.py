@@ -10,7 +10,7 @@ from typing import Any
 
 from pannier.errors import Unreachable
 from pannier.io.runtime import Runtime, Undo
-from pannier.moments import BEFORE_EVERYTHING
+from pannier.link import BEFORE_EVERYTHING
 from pannier.v1 import cache_pb2 as pb
 
 OFF = "off"

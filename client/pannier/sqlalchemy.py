@@ -18,14 +18,15 @@ from sqlalchemy.util import await_only
 
 from pannier.commits import Deferred, send_after_commit
 from pannier.errors import PannierError
-from pannier.moments import Moments, Wait, take_moments
+from pannier.link import Moments, Wait, take_moments
 from pannier.transactions import Transaction
 from pannier.wrapping import around
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 
-    from pannier import AsyncNamespace, Namespace
+    from pannier.async_client import AsyncNamespace
+    from pannier.client import Namespace
 
 _transactions: "WeakKeyDictionary[Connection, _ConnectionTransaction]" = WeakKeyDictionary()
 _states: "WeakKeyDictionary[Session, _SessionState]" = WeakKeyDictionary()

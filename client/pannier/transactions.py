@@ -24,7 +24,7 @@ from time import monotonic
 from typing import Any
 
 from pannier.commits import Deferred, send_after_commit, send_after_unanswered_commit, was_refused
-from pannier.moments import BEFORE_EVERYTHING, Moments, Wait
+from pannier.link import BEFORE_EVERYTHING, Moments, Wait
 from pannier.statements import Effect, effect_of
 
 log = logging.getLogger("pannier")

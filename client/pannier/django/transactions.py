@@ -24,7 +24,7 @@ from django.dispatch import receiver
 
 from pannier.client import Namespace
 from pannier.commits import Deferred, send_after_commit
-from pannier.moments import take_moments
+from pannier.link import take_moments
 from pannier.transactions import Transaction, joined
 from pannier.wrapping import around
 

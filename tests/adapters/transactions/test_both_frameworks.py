@@ -157,8 +157,8 @@ def test_a_read_only_transaction_fills_the_cache(app, shop, things):
 
 
 def test_a_transaction_asks_for_its_moment_when_there_is_no_stamp_file(app, shop, monkeypatch):
-    monkeypatch.setattr("pannier.moments.ASK_TIMEOUT_SECONDS", 30)
-    monkeypatch.setattr("pannier.moments.Clock._read_stamp_file", lambda clock: 0)
+    monkeypatch.setattr("pannier.link.ASK_TIMEOUT_SECONDS", 30)
+    monkeypatch.setattr("pannier.link.Clock._read_stamp_file", lambda clock: 0)
     with app.transaction():
         app.price("b")
         shop.reprice(2)

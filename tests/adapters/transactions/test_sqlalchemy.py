@@ -224,8 +224,8 @@ async def test_a_joined_async_session_invalidates_at_the_real_commit(async_engin
 async def test_an_async_session_asks_for_its_moment_when_there_is_no_stamp_file(
     async_engine, shop, awaited, client, monkeypatch
 ):
-    monkeypatch.setattr("pannier.moments.ASK_TIMEOUT_SECONDS", 30)
-    monkeypatch.setattr("pannier.moments.Clock._read_stamp_file", lambda clock: 0)
+    monkeypatch.setattr("pannier.link.ASK_TIMEOUT_SECONDS", 30)
+    monkeypatch.setattr("pannier.link.Clock._read_stamp_file", lambda clock: 0)
     shop.things.invalidate("b")
     client.close()
     async with AsyncSession(async_engine) as session:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 import pannier
-from pannier import backlog, resending
+from pannier import backlog, link
 from pannier.v1 import cache_pb2 as pb
 from tests.clients.python.support import LONG_REUSE, hold_near
 from tests.support.waiting import eventually, free_port
@@ -31,7 +31,7 @@ class Route:
 @pytest.fixture
 def no_thread(monkeypatch):
     """Leaves the sending to the clients' own calls."""
-    monkeypatch.setattr(resending.Resender, "_start_thread", lambda self: None)
+    monkeypatch.setattr(link.Resender, "_start_thread", lambda self: None)
 
 
 async def fail(call):
