@@ -5,12 +5,12 @@ from typing import Any, Self, TypeVar, overload
 from pannier.base import BaseClient
 from pannier.codecs import BYTES, Codec
 from pannier.io.tasks import Tasks
-from pannier.loading import Loading
+from pannier.namespace import BaseNamespace
 
 T = TypeVar("T")
 
 
-class AsyncNamespace(Loading[T]):
+class AsyncNamespace(BaseNamespace[T]):
     async def get(
         self, key: str, *, consistency_token: str = "", timeout: float | None = None
     ) -> T | None:
@@ -23,19 +23,19 @@ class AsyncNamespace(Loading[T]):
             return await self._get(key, timeout)
         return copy.value if self._is_raw else self._decode(copy.value)  # type: ignore[return-value]
 
-    read = Loading[T]._read
-    get_many = Loading[T]._get_many
-    read_many = Loading[T]._read_many
-    get_or_load = Loading[T]._get_or_load
-    get_or_load_many = Loading[T]._get_or_load_many
-    set = Loading[T]._set
-    add = Loading[T]._add
-    increment = Loading[T]._increment
-    touch = Loading[T]._touch
-    delete = Loading[T]._delete
-    invalidate = Loading[T]._invalidate
-    prewarm = Loading[T]._prewarm
-    watch = Loading[T]._watch
+    read = BaseNamespace[T]._read
+    get_many = BaseNamespace[T]._get_many
+    read_many = BaseNamespace[T]._read_many
+    get_or_load = BaseNamespace[T]._get_or_load
+    get_or_load_many = BaseNamespace[T]._get_or_load_many
+    set = BaseNamespace[T]._set
+    add = BaseNamespace[T]._add
+    increment = BaseNamespace[T]._increment
+    touch = BaseNamespace[T]._touch
+    delete = BaseNamespace[T]._delete
+    invalidate = BaseNamespace[T]._invalidate
+    prewarm = BaseNamespace[T]._prewarm
+    watch = BaseNamespace[T]._watch
 
 
 class AsyncClient(BaseClient):

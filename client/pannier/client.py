@@ -7,13 +7,13 @@ from pannier.base import BaseClient
 from pannier.codecs import BYTES, Codec
 from pannier.io.runtime import blocking, finish
 from pannier.io.threads import Threads
-from pannier.loading import Loading
+from pannier.namespace import BaseNamespace
 from pannier.values import Change
 
 T = TypeVar("T")
 
 
-class Namespace(Loading[T]):
+class Namespace(BaseNamespace[T]):
     def get(
         self, key: str, *, consistency_token: str = "", timeout: float | None = None
     ) -> T | None:
@@ -24,18 +24,18 @@ class Namespace(Loading[T]):
             return finish(self._get(key, timeout))
         return copy.value if self._is_raw else self._decode(copy.value)  # type: ignore[return-value]
 
-    read = blocking(Loading[T]._read)
-    get_many = blocking(Loading[T]._get_many)
-    read_many = blocking(Loading[T]._read_many)
-    get_or_load = blocking(Loading[T]._get_or_load)
-    get_or_load_many = blocking(Loading[T]._get_or_load_many)
-    set = blocking(Loading[T]._set)
-    add = blocking(Loading[T]._add)
-    increment = blocking(Loading[T]._increment)
-    touch = blocking(Loading[T]._touch)
-    delete = blocking(Loading[T]._delete)
-    invalidate = blocking(Loading[T]._invalidate)
-    prewarm = blocking(Loading[T]._prewarm)
+    read = blocking(BaseNamespace[T]._read)
+    get_many = blocking(BaseNamespace[T]._get_many)
+    read_many = blocking(BaseNamespace[T]._read_many)
+    get_or_load = blocking(BaseNamespace[T]._get_or_load)
+    get_or_load_many = blocking(BaseNamespace[T]._get_or_load_many)
+    set = blocking(BaseNamespace[T]._set)
+    add = blocking(BaseNamespace[T]._add)
+    increment = blocking(BaseNamespace[T]._increment)
+    touch = blocking(BaseNamespace[T]._touch)
+    delete = blocking(BaseNamespace[T]._delete)
+    invalidate = blocking(BaseNamespace[T]._invalidate)
+    prewarm = blocking(BaseNamespace[T]._prewarm)
 
     def watch(self) -> Generator[Change]:
         """Yields invalidations for good. It begins with `missed`, as it does after any break."""

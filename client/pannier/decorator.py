@@ -11,8 +11,7 @@ from pannier.functions import Names, meaning_of, names_in, own_name
 from pannier.io.runtime import finish
 from pannier.methods import CachedMethod
 from pannier.plain_keys import PlainKeys
-from pannier.values import Receipt, Record, Ttl, names_of
-from pannier.writing import expiry_of
+from pannier.values import Receipt, Record, Ttl, expiry_of, names_of
 
 if TYPE_CHECKING:
     from pannier.async_client import AsyncNamespace
@@ -144,7 +143,7 @@ def cached(
         wrapper.invalidate_all = lambda: namespace.invalidate(tags=[keys.function_tag])
         # With other tags it has other keys, and counts as another release of the function.
         release = meaning_of(tags_or_templates)
-        names = names_in.setdefault(namespace._copies, Names())
+        names = names_in.setdefault(namespace._reader.copies, Names())
         if isinstance(keys, PlainKeys):
             # The key leaves out a closure's constants and the tags, so those must be the same.
             if not names.take_given(keys.shape, function, [key, keys.fixed], wrapper):

@@ -6,12 +6,11 @@ that only its caller may see, because of a transaction or because a loader asked
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
-from pannier.atomics import Atomics
 from pannier.errors import (
     DeadlineExceeded,
     LimitExceeded,
@@ -20,20 +19,13 @@ from pannier.errors import (
     Unreachable,
 )
 from pannier.fallback import Values, time_left
-from pannier.link import ENVELOPE_BYTES, split_names, split_sizes
-from pannier.reading import FAILED, FOUND, Replies, options_of, sort_failures
+from pannier.link import ENVELOPE_BYTES, SidecarLink, split_names, split_sizes
+from pannier.reading import FAILED, FOUND, Reader, Replies, options_of, sort_failures
 from pannier.reentry import RunningLoad, reentered_among
 from pannier.transactions import View, joined, marked_among
 from pannier.v1 import cache_pb2 as pb
-from pannier.values import Record, TaggedKey, Ttl, names_of
-from pannier.writing import expiry_of
+from pannier.values import TaggedKey, names_of
 
-T = TypeVar("T")
-Loaded: TypeAlias = T | Record[T] | None
-Loader: TypeAlias = Callable[[str], Loaded[T]] | Callable[[str], Awaitable[Loaded[T]]]
-BatchLoader: TypeAlias = Callable[
-    [list[str]], Mapping[str, Loaded[T]] | Awaitable[Mapping[str, Loaded[T]]]
-]
 Fills: TypeAlias = dict[str, pb.FillRequest]
 """What a loader found for each key. They have no key or lease yet."""
 Load: TypeAlias = Callable[[list[str]], Awaitable[Fills]]
@@ -47,8 +39,6 @@ _AS_CONFIGURED = options_of(want_lease=True)
 _WAIT = options_of(want_lease=True, when_loading="wait")
 _GAVE_UP = pb.Failure(code=2, message="the loader gave its lease back")
 TOO_LARGE = pb.Failure(code=8, message="the value is too large to send")
-# Bound once, since a near hit calls it.
-_joined = joined.get
 
 
 class _LoadResult(NamedTuple):
@@ -72,88 +62,43 @@ class _NotSharedError(Exception):
         self.values = values
 
 
-class Loading(Atomics[T]):
-    async def _get_or_load(
-        self,
-        key: str,
-        load: Loader[T],
-        *,
-        tags: Iterable[str] = (),
-        ttl: Ttl = None,
-        timeout: float | None = None,
-    ) -> T | None:
-        """The key's value. On a miss `load(key)` runs once across the fleet; None is not found."""
-        if not (_joined() and marked_among(self.name, [key])) and (copy := self._near_hit(key)):
-            return copy.value if self._is_raw else self._decode(copy.value)  # type: ignore[return-value]
-        expiry_of(ttl)  # A wrong ttl is refused before the loader runs.
-        return self._decode(await self._load_one(key, load, names_of(tags), ttl, timeout))
+class CacheAside:
+    """Gets the encoded values of one namespace's keys, and loads those that the cache lacks."""
 
-    async def _get_or_load_many(
-        self,
-        keys: Iterable[str],
-        load: BatchLoader[T],
-        *,
-        tags: Iterable[str] = (),
-        ttl: Ttl = None,
-        timeout: float | None = None,
-    ) -> dict[str, T]:
-        """The keys that were found. `load(keys)` gets the misses, and leaves out what is not."""
-        expiry_of(ttl)  # A wrong ttl is refused before the loader runs.
-        keys = names_of(keys)
-        found: dict[str, bytes] = {}
-        failures: dict[str, PannierError] = {}
-        marked = marked_among(self.name, keys) if _joined() else []
-        if missing := marked + self._take_near(_without(keys, marked), found):
-            values: Values = {}
-            failures = await self._load_many(missing, load, names_of(tags), ttl, values, timeout)
-            found.update((key, value) for key, value in values.items() if value is not None)
-        return self._decode_all(found, failures)
+    def __init__(self, link: SidecarLink, name: str, reader: Reader) -> None:
+        self._link = link
+        self._name = name
+        self._reader = reader
 
-    async def _load_one(
-        self, key: str, load: Loader[T], tags: list[str], ttl: Ttl, timeout: float | None
-    ) -> bytes | None:
-        async def load_one(keys: list[str]) -> Fills:
-            return {key: self._fill_of(await self._link.runtime.resolve(load(key)), tags, ttl)}
-
+    async def load_one(self, key: str, load: Load, timeout: float | None) -> bytes | None:
+        """Returns the key's value, or None if it is not found."""
         values: Values = {}
-        if await self._load_private([key], load_one, values) and (
-            failures := await self._obtain([key], load_one, values, timeout)
+        if await self._load_private([key], load, values) and (
+            failures := await self._obtain([key], load, values, timeout)
         ):
             raise failures[key]
         return values[key]
 
-    async def _load_many(
-        self,
-        keys: list[str],
-        load: BatchLoader[T],
-        tags: list[str],
-        ttl: Ttl,
-        values: Values,
-        timeout: float | None,
+    async def load_many(
+        self, keys: list[str], load: Load, values: Values, timeout: float | None
     ) -> dict[str, PannierError]:
-        async def load_many(keys: list[str]) -> Fills:
-            loaded: Any = await self._link.runtime.resolve(load(list(keys)))
-            # Keys of another type would all be cached as "not found".
-            if not isinstance(loaded, Mapping) or not all(isinstance(k, str) for k in loaded):
-                raise TypeError("a batch loader returns a mapping whose keys are strings")
-            return {key: self._fill_of(loaded.get(key), tags, ttl) for key in keys}
-
+        """Puts the keys' values into `values`, and returns the failures."""
         failures: dict[str, PannierError] = {}
-        if keys := await self._load_private(keys, load_many, values):
+        if keys := await self._load_private(keys, load, values):
             try:
                 limits = await self._link.describe(timeout)
             except (Unreachable, DeadlineExceeded):
-                values |= await self._load_alone(keys, load_many)
+                values |= await self._load_alone(keys, load)
                 return failures
             for batch in split_names(keys, limits):
-                failures |= await self._obtain(batch, load_many, values, timeout)
+                failures |= await self._obtain(batch, load, values, timeout)
         return failures
 
     async def _load_private(self, keys: list[str], load: Load, values: Values) -> list[str]:
         """Loads the keys that the cache must not answer for this caller, and returns the rest."""
-        if private := names_of(marked_among(self.name, keys) + reentered_among(self.name, keys)):
+        if private := names_of(marked_among(self._name, keys) + reentered_among(self._name, keys)):
             values |= (await self._run(private, load)).values()
-        return _without(keys, private)
+        return without(keys, private)
 
     async def _obtain(
         self, keys: Sequence[str], load: Load, values: Values, timeout: float | None
@@ -161,7 +106,7 @@ class Loading(Atomics[T]):
         """Puts the values of keys that fit one request into `values`, and returns the failures."""
         failures: dict[str, PannierError] = {}
         # A caller that can fill nothing takes no lease, or such callers would load one at a time.
-        is_dirty = bool(_joined()) and View().is_surely_dirty
+        is_dirty = bool(joined.get()) and View().is_surely_dirty
         options, deadline = b"" if is_dirty else _ASK, None
         while keys:
             try:
@@ -211,11 +156,16 @@ class Loading(Atomics[T]):
         if type(key := keys[0]) is TaggedKey:
             options += pb.GetRequest(required_tag=key.required_tag).SerializeToString()
         if len(keys) == 1:
-            return {keys[0]: await self._ask_one(keys[0], options, timeout, undo)}
-        return dict(zip(keys, await self._ask_many(keys, options, timeout, undo), strict=True))
+            return {keys[0]: await self._reader.ask_one(keys[0], options, timeout, undo)}
+        return dict(
+            zip(keys, await self._reader.ask_many(keys, options, timeout, undo), strict=True)
+        )
 
     async def _load_alone(self, keys: Sequence[str], load: Load) -> Values:
-        """With no sidecar to check a moment, what an older transaction reads is private too."""
+        """Loads keys while the sidecar is away, once for all the callers in this process.
+
+        With no sidecar to check a moment, what an older transaction reads is private too.
+        """
 
         async def load_values(keys: list[str]) -> Values:
             result = await self._run(keys, load)
@@ -227,7 +177,7 @@ class Loading(Atomics[T]):
         if not ((view := View()).is_dirty or view.as_of(self._link.address)):
             deadline = monotonic() + self._link.load_timeout
             try:
-                return await self._link.local_loads.load(self.name, keys, load_values, deadline)
+                return await self._link.local_loads.load(self._name, keys, load_values, deadline)
             except _NotSharedError as private:
                 values = private.values
         if rest := [key for key in keys if key not in values]:
@@ -239,7 +189,7 @@ class Loading(Atomics[T]):
         leases = {key: reply.lease for key, reply in leased.items()}
 
         async def renew() -> None:
-            request = pb.RenewLeasesRequest(namespace=self.name, leases=leases)
+            request = pb.RenewLeasesRequest(namespace=self._name, leases=leases)
             with suppress(PannierError):
                 await self._link.call("RenewLeases", request.SerializeToString(), None)
 
@@ -253,7 +203,7 @@ class Loading(Atomics[T]):
         except Exception:
             if any(reply.outcome != FOUND for reply in leased.values()):
                 raise
-            log.warning("a refresh in %r failed; serving what is cached", self.name, exc_info=True)
+            log.warning("a refresh in %r failed; serving what is cached", self._name, exc_info=True)
             return {key: reply.value for key, reply in leased.items()}
         finally:
             stop_renewing()
@@ -261,8 +211,8 @@ class Loading(Atomics[T]):
         return result.values()
 
     async def _run(self, keys: list[str], load: Load) -> _LoadResult:
-        """Every call of a loader goes through here."""
-        view, running = View(), RunningLoad(self.name, keys)
+        """Runs a loader, and notes the transactions that it reads. Every load comes here."""
+        view, running = View(), RunningLoad(self._name, keys)
         with view.recording(), running.entered():
             fills = await load(keys)
         running.share_terms(fills)
@@ -273,37 +223,29 @@ class Loading(Atomics[T]):
         return _LoadResult(fills, view.is_dirty, as_of)
 
     async def _fill(self, leases: dict[str, bytes], loaded: Fills) -> None:
-        """Gives back the leases of keys with no result. The caller has its values either way."""
+        """Caches what was loaded, and gives back the leases of keys with no result.
+
+        A failure is only logged, since the caller has its values either way.
+        """
         try:
             limits = await self._link.describe(None)
             fills = [pb.FillRequest(key=key, lease=lease) for key, lease in leases.items()]
             for fill in fills:
                 fill.MergeFrom(loaded.get(fill.key) or pb.FillRequest(failure=_GAVE_UP))
                 if fill.ByteSize() > limits.max_message_bytes - ENVELOPE_BYTES:
-                    log.warning("a value in %r is past limits.max_message_bytes", self.name)
+                    log.warning("a value in %r is past limits.max_message_bytes", self._name)
                     fill.failure.CopyFrom(TOO_LARGE)
             for part in split_sizes([fill.ByteSize() for fill in fills], limits):
-                request = pb.FillManyRequest(namespace=self.name, fills=fills[part])
+                request = pb.FillManyRequest(namespace=self._name, fills=fills[part])
                 reply = await self._link.call("FillMany", request.SerializeToString(), None)
                 results = pb.FillManyResponse.FromString(reply).results
                 if refusal := next((r.failure.message for r in results if r.failure.code), None):
-                    log.warning("a load in %r was not cached: %s", self.name, refusal)
+                    log.warning("a load in %r was not cached: %s", self._name, refusal)
         except PannierError as error:
-            log.warning("a load in %r was not cached: %s", self.name, error)
-
-    def _fill_of(self, loaded: Any, tags: Iterable[str], ttl: Ttl) -> pb.FillRequest:
-        record = loaded if isinstance(loaded, Record) else Record(loaded)
-        all_tags = names_of([*tags, *names_of(record.tags)])
-        if record.value is not None:
-            record = record._replace(tags=all_tags, ttl=ttl if record.ttl is None else record.ttl)
-            return pb.FillRequest(record=self._encode(record))
-        if loaded is None and not all_tags:
-            # Nobody has said which tags concern the key, so any tag must end its "not found".
-            return pb.FillRequest(not_found=True)
-        return pb.FillRequest(absent=pb.Absence(tags=all_tags, no_store=record.no_store))
+            log.warning("a load in %r was not cached: %s", self._name, error)
 
 
-def _without(keys: list[str], others: list[str]) -> list[str]:
+def without(keys: list[str], others: list[str]) -> list[str]:
     if not others:
         return keys
     left_out = set(others)

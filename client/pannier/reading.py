@@ -1,18 +1,15 @@
-"""Reads of one namespace: the near cache, then the sidecar."""
+"""Read requests: how they are put, and how their replies fill the near cache."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, Generic, TypeVar
 
-from pannier.codecs import BYTES, Codec
-from pannier.errors import CodecError, PannierError, PartialResult, error_of
+from pannier.errors import PannierError, error_of
 from pannier.io.runtime import Undo
 from pannier.link import SidecarLink, split_names
 from pannier.near import Copy
 from pannier.v1 import cache_pb2 as pb
-from pannier.values import Miss, Outcome, Reply, Tier, WhenLoading, checked_name, names_of
+from pannier.values import Miss, Outcome, Reply, Tier, WhenLoading, checked_name
 
-T = TypeVar("T")
 Replies = dict[str, pb.GetResponse]
 
 FOUND, FAILED = pb.OUTCOME_FOUND, pb.OUTCOME_FAILED
@@ -62,101 +59,28 @@ def sort_failures(failed: Replies, asked: int, failures: dict[str, PannierError]
     return again
 
 
-class Reading(Generic[T]):
-    def __init__(self, link: SidecarLink, name: str, codec: Codec[T]) -> None:
-        self.name = name
-        self.codec = codec
+class Reader:
+    """Asks the sidecar for one namespace's keys, and keeps the replies in the near cache."""
+
+    def __init__(self, link: SidecarLink, name: str) -> None:
+        self.copies = link.near.copies_of(name)
         self._link = link
+        self._name = name
         self._named = pb.GetRequest(namespace=name).SerializeToString()
-        self._copies = link.near.copies_of(name)
-        self._near_hit = self._copies.hit
-        self._is_raw = codec is BYTES
 
-    async def _get(self, key: str, timeout: float | None) -> T | None:
-        """A plain read that the near cache could not answer."""
-        reply = await self._ask_one(key, b"", timeout)
-        if (value := reply.value) or reply.outcome == FOUND:
-            return value if self._is_raw else self._decode(value)  # type: ignore[return-value]
-        return None
-
-    async def _read(
-        self,
-        key: str,
-        *,
-        consistency_token: str = "",
-        no_admit: bool = False,
-        when_loading: WhenLoading | None = None,
-        timeout: float | None = None,
-    ) -> Reply[T]:
-        """Like `get`, with the full reply and all of a read's options."""
-        options = options_of(
-            consistency_token=consistency_token, no_admit=no_admit, when_loading=when_loading
-        )
-        if not (consistency_token or no_admit) and (copy := self._near_hit(key)):
-            return self._decode_reply(_reply_of_copy(copy))
-        return self._decode_reply(_reply_of(await self._ask_one(key, options, timeout)))
-
-    async def _get_many(
-        self, keys: Iterable[str], *, consistency_token: str = "", timeout: float | None = None
-    ) -> dict[str, T]:
-        """The keys that were found. If any key fails, PartialResult has the rest."""
-        found: dict[str, Any] = {}
-        if consistency_token:
-            missing, options = names_of(keys), options_of(consistency_token=consistency_token)
-        else:
-            missing, options = self._take_near(names_of(keys), found), b""
-
-        def take(keys: Sequence[str], replies: Sequence[pb.GetResponse]) -> Replies:
-            failed = {}
-            for key, reply in zip(keys, replies, strict=True):
-                if (value := reply.value) or reply.outcome == FOUND:
-                    found[key] = value
-                elif reply.outcome == FAILED:
-                    failed[key] = reply
-            return failed
-
-        return self._decode_all(found, await self._ask_all(missing, options, timeout, take))
-
-    async def _read_many(
-        self,
-        keys: Iterable[str],
-        *,
-        consistency_token: str = "",
-        no_admit: bool = False,
-        when_loading: WhenLoading | None = None,
-        timeout: float | None = None,
-    ) -> dict[str, Reply[T]]:
-        """Every key's full reply. If any key fails, PartialResult has the rest."""
-        options = options_of(
-            consistency_token=consistency_token, no_admit=no_admit, when_loading=when_loading
-        )
-        keys = names_of(keys)
-        raw: dict[str, Reply[bytes]] = {}
-        if not (consistency_token or no_admit):
-            raw = {key: _reply_of_copy(copy) for key in keys if (copy := self._near_hit(key))}
-
-        def take(keys: Sequence[str], replies: Sequence[pb.GetResponse]) -> Replies:
-            answers = dict(zip(keys, replies, strict=True))
-            failed = {key: reply for key, reply in answers.items() if reply.outcome == FAILED}
-            raw.update((key, _reply_of(answers[key])) for key in keys if key not in failed)
-            return failed
-
-        failures = await self._ask_all([k for k in keys if k not in raw], options, timeout, take)
-        return _decode_each(raw, self._decode_reply, failures)
-
-    def _take_near(self, keys: list[str], found: dict[str, bytes]) -> list[str]:
-        """Returns the keys that the near cache cannot answer."""
-        if not self._copies.by_key:
+    def take_near(self, keys: list[str], found: dict[str, bytes]) -> list[str]:
+        """Puts the near cache's values into `found`, and returns the keys that it cannot answer."""
+        if not self.copies.by_key:
             return keys
-        missing = []
+        missing, near_hit = [], self.copies.hit
         for key in keys:
-            if (copy := self._near_hit(key)) is None:
+            if (copy := near_hit(key)) is None:
                 missing.append(key)
             elif copy.value is not None:
                 found[key] = copy.value
         return missing
 
-    async def _ask_one(
+    async def ask_one(
         self, key: str, options: bytes, timeout: float | None, undo: Undo = None
     ) -> pb.GetResponse:
         link, near = self._link, self._link.near
@@ -169,84 +93,52 @@ class Reading(Generic[T]):
         if not near.is_on:
             return await link.call("Get", request, timeout, undo)
         request += _WANT_REUSE
-        if (hits := self._copies.take_hits(key)) or self._copies.dropped_hits:
-            others = self._copies.take_dropped_hits()
+        if (hits := self.copies.take_hits(key)) or self.copies.dropped_hits:
+            others = self.copies.take_dropped_hits()
             request += pb.GetRequest(near_hits=hits, other_near_hits=others).SerializeToString()
         sent_at = monotonic()
         reply = await link.call("Get", request, timeout, undo)
-        near.keep(self._copies, key, reply, sent_at)
+        near.keep(self.copies, key, reply, sent_at)
         return reply
 
-    async def _ask_many(
+    async def ask_many(
         self, keys: Sequence[str], options: bytes, timeout: float | None, undo: Undo = None
     ) -> Sequence[pb.GetResponse]:
-        """One request, for keys that fit one."""
+        """Asks for keys that fit one request."""
         link, near = self._link, self._link.near
-        request = pb.GetManyRequest(namespace=self.name, keys=keys)
+        request = pb.GetManyRequest(namespace=self._name, keys=keys)
         if near.is_on:
             request.want_reuse = True
-            request.near_hits.extend(map(self._copies.take_hits, keys))
-            request.other_near_hits = self._copies.take_dropped_hits()
+            request.near_hits.extend(map(self.copies.take_hits, keys))
+            request.other_near_hits = self.copies.take_dropped_hits()
         sent_at = monotonic()
         asking = link.call("GetMany", request.SerializeToString() + options, timeout, undo)
         replies = pb.GetManyResponse.FromString(await asking).results[:]
         if near.is_on:
             for key, reply in zip(keys, replies, strict=True):
-                near.keep(self._copies, key, reply, sent_at)
+                near.keep(self.copies, key, reply, sent_at)
         return replies
 
-    async def _ask_all(
+    async def ask_all(
         self,
         keys: Sequence[str],
         options: bytes,
         timeout: float | None,
         take: Callable[[Sequence[str], Sequence[pb.GetResponse]], Replies],
     ) -> dict[str, PannierError]:
-        """`take` gets each request's keys and replies, and returns the replies that failed."""
+        """Asks for any number of keys, and returns the failures.
+
+        `take` gets each request's keys and replies, and returns the replies that failed.
+        """
         failures: dict[str, PannierError] = {}
         for batch in split_names(keys, await self._link.describe(timeout)) if keys else ():
             while batch:
-                failed = take(batch, await self._ask_many(batch, options, timeout))
+                failed = take(batch, await self.ask_many(batch, options, timeout))
                 batch = sort_failures(failed, len(batch), failures)
         return failures
 
-    def _decode_reply(self, reply: Reply[bytes]) -> Reply[T]:
-        if reply.value is None:
-            return reply  # type: ignore[return-value]
-        return Reply(self._decode(reply.value), *reply[1:])
 
-    def _decode(self, value: bytes | None) -> T | None:
-        if self._is_raw or value is None:
-            return value  # type: ignore[return-value]
-        try:
-            return self.codec.decode(value)
-        except CodecError as error:
-            raise CodecError(f"a value in {self.name} does not decode: {error}") from None
-        except Exception as error:
-            kind = type(error).__name__
-            raise CodecError(f"a value in {self.name} does not decode: {kind}") from error
-
-    def _decode_all(self, found: dict[str, Any], failures: dict[str, PannierError]) -> dict[str, T]:
-        if self._is_raw and not failures:
-            return found
-        return _decode_each(found, self._decode, failures)
-
-
-def _decode_each(
-    raw: dict[str, Any], decode: Callable[[Any], Any], failures: dict[str, PannierError]
-) -> dict[str, Any]:
-    decoded = {}
-    for key, value in raw.items():
-        try:
-            decoded[key] = decode(value)
-        except CodecError as error:
-            failures[key] = error
-    if failures:
-        raise PartialResult(decoded, failures)
-    return decoded
-
-
-def _reply_of(reply: pb.GetResponse) -> Reply[bytes]:
+def reply_of(reply: pb.GetResponse) -> Reply[bytes]:
     if reply.outcome == pb.OUTCOME_MISS:
         return Miss(None, "miss", None, False, 0).at(reply.as_of, unsure=reply.unsure)
     value = reply.value if reply.outcome == FOUND else None
@@ -255,6 +147,6 @@ def _reply_of(reply: pb.GetResponse) -> Reply[bytes]:
     )
 
 
-def _reply_of_copy(copy: Copy) -> Reply[bytes]:
+def reply_of_copy(copy: Copy) -> Reply[bytes]:
     outcome: Outcome = "not_found" if copy.value is None else "found"
     return Reply(copy.value, outcome, "near", False, copy.version)

@@ -17,6 +17,8 @@ Ttl: TypeAlias = float | timedelta | None
 
 FOREVER = math.inf
 """The `ttl` of a value that never expires. It can still be evicted."""
+# The API's `ttl_ms` has 64 bits.
+_MAX_TTL_SECONDS = 2**63 // 1000
 
 
 class Record(NamedTuple, Generic[T]):
@@ -121,3 +123,15 @@ def checked_name(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f"keys and tags are strings, not {type(name).__qualname__}") from None
     return name
+
+
+def expiry_of(ttl: Ttl) -> tuple[int, bool]:
+    """A TTL as the API's `ttl_ms` and `no_expiry`."""
+    if ttl is None or ttl == FOREVER:
+        return 0, ttl is not None
+    seconds = ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
+    if not hasattr(seconds, "__float__"):
+        raise TypeError(f"ttl is a number of seconds or a timedelta, not {type(ttl).__qualname__}")
+    if not 0 < seconds < _MAX_TTL_SECONDS:
+        raise ValueError(f"ttl is a positive number of seconds, or FOREVER, not {ttl!r}")
+    return math.ceil(seconds * 1000), False

@@ -25,8 +25,7 @@ from pannier.link import SidecarLink, time_until
 from pannier.reading import FAILED, FOUND, Replies, options_of
 from pannier.transactions import View, joined
 from pannier.v1 import cache_pb2 as pb
-from pannier.values import FOREVER, Record
-from pannier.writing import expiry_of
+from pannier.values import FOREVER, Record, expiry_of
 
 FAILED_PRECONDITION = 9
 # Django takes any failure to read a `cache` session for a logout, so that read waits out a stall.
@@ -156,7 +155,7 @@ class Store(Tolerant):
             return failed
 
         try:
-            failures = await self._ask_all(names, _NO_WAIT, self._timeout(), take)
+            failures = await self._reader.ask_all(names, _NO_WAIT, self._timeout(), take)
         except PannierError as error:
             failures = {"": error}
         for failure in failures.values():
@@ -341,7 +340,7 @@ class Store(Tolerant):
         if key.is_cache_session:
             return await self._wait_for_session(key.name)
         try:
-            reply = await self._ask_one(key.name, _NO_WAIT, self._timeout())
+            reply = await self._reader.ask_one(key.name, _NO_WAIT, self._timeout())
         except PannierError as error:
             self._survive(error)
             return _UNSURE
@@ -360,7 +359,7 @@ class Store(Tolerant):
             await self._link.runtime.sleep(SESSION_RETRY_SECONDS)
 
     async def _ask_surely(self, name: str, timeout: float | None) -> pb.GetResponse:
-        reply = await self._ask_one(name, _NO_WAIT, timeout)
+        reply = await self._reader.ask_one(name, _NO_WAIT, timeout)
         if reply.unsure:
             raise Unavailable("the sidecar cannot reach Redis")
         self._impatient_until = 0
@@ -426,7 +425,7 @@ class Store(Tolerant):
         reply = pb.SetResponse.FromString(await self._once("Set", request, self._timeout()))
         # What a reader has cached meanwhile may be older than this caller's commit.
         if is_writer and not reply.applied:
-            cached = (await self._ask_one(key.name, _NO_WAIT, self._timeout())).value
+            cached = (await self._reader.ask_one(key.name, _NO_WAIT, self._timeout())).value
             if cached and cached != copy.value:
                 await self.remove([key], copies_only=True)
         return True

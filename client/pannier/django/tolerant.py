@@ -16,7 +16,8 @@ from pannier.backlog import Entry
 from pannier.codecs import BYTES
 from pannier.errors import DeadlineExceeded, InvalidRequest, LimitExceeded, PannierError
 from pannier.link import SidecarLink
-from pannier.loading import TOO_LARGE, Loading
+from pannier.loading import TOO_LARGE
+from pannier.namespace import BaseNamespace
 from pannier.v1 import cache_pb2 as pb
 
 log = logging.getLogger("pannier")
@@ -32,7 +33,7 @@ FLEET_WAIT_SECONDS = 0.25
 _BARRIER_KEY = "pannier.django.barrier"
 
 
-class Tolerant(Loading[bytes]):
+class Tolerant(BaseNamespace[bytes]):
     def __init__(self, link: SidecarLink, name: str, wait_for_fleet: bool | None) -> None:
         super().__init__(link, name, BYTES)
         self._wait_for_fleet = wait_for_fleet
