@@ -3,8 +3,8 @@ import inspect
 
 import grpc
 import pytest
-from tests.client.conftest import connect  # noqa: F401
-from tests.client.support import LONG_REUSE
+from tests.clients.python.conftest import connect  # noqa: F401
+from tests.clients.python.support import LONG_REUSE
 
 from pannier import near
 from pannier.v1 import cache_pb2 as pb
