@@ -3,12 +3,12 @@ import inspect
 
 import grpc
 import pytest
-from tests.clients.python.conftest import connect  # noqa: F401
-from tests.clients.python.support import LONG_REUSE
 
 from pannier import near
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cli.monitoring import describe, traffic_between
+from tests.clients.python.conftest import connect  # noqa: F401
+from tests.clients.python.support import LONG_REUSE
 from tests.ops.support import admin
 from tests.support.sidecar import NAMESPACE
 
