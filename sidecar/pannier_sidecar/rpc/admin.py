@@ -23,6 +23,20 @@ MAX_HOT_KEYS = 100
 # A listing works for this long, and then hits get their turn.
 LISTING_SECONDS_PER_TURN = 0.001
 LISTING_PAGE_BYTES = 32 << 10
+# An older note would more often mislead than explain: the key may have been cached since.
+MAX_AGE_SECONDS = 3600
+_CAUSES: dict[Refusal, "pb.Cause.ValueType"] = {
+    "max_value_bytes": pb.CAUSE_TOO_LARGE,
+    "max_tags_per_record": pb.CAUSE_TOO_MANY_TAGS,
+    "max_key_bytes": pb.CAUSE_TAG_TOO_LONG,
+    "no_store": pb.CAUSE_NO_STORE,
+    "zero_ttl": pb.CAUSE_ZERO_TTL,
+    "below_min_version": pb.CAUSE_BELOW_MIN_VERSION,
+    "invalidated": pb.CAUSE_CHANGED_SINCE_READ,
+    "held_off": pb.CAUSE_SET_HELD_OFF,
+    "deleted_since_miss": pb.CAUSE_DELETED_SINCE_MISS,
+    "load_failed": pb.CAUSE_LOAD_FAILED,
+}
 
 
 class AdminServicer:
@@ -199,27 +213,11 @@ def _name_of(load_id: int) -> str:
     return f"{load_id:016x}"[:8]
 
 
-# Puts together why a key is absent, from the notes, the hold-offs and any copy that has ended.
-
-
-# An older note would more often mislead than explain: the key may have been cached since.
-MAX_AGE_SECONDS = 3600
-_CAUSES: dict[Refusal, "pb.Cause.ValueType"] = {
-    "max_value_bytes": pb.CAUSE_TOO_LARGE,
-    "max_tags_per_record": pb.CAUSE_TOO_MANY_TAGS,
-    "max_key_bytes": pb.CAUSE_TAG_TOO_LONG,
-    "no_store": pb.CAUSE_NO_STORE,
-    "zero_ttl": pb.CAUSE_ZERO_TTL,
-    "below_min_version": pb.CAUSE_BELOW_MIN_VERSION,
-    "invalidated": pb.CAUSE_CHANGED_SINCE_READ,
-    "held_off": pb.CAUSE_SET_HELD_OFF,
-    "deleted_since_miss": pb.CAUSE_DELETED_SINCE_MISS,
-    "load_failed": pb.CAUSE_LOAD_FAILED,
-}
-
-
 def reasons_for(store: Store, key: str, copies: Sequence[Entry], now: float) -> list[pb.Reason]:
-    """What holds at present, and then what has happened, newest first."""
+    """Says why a key is absent, from the notes, the hold-offs and any copy that has ended.
+
+    What holds at present, and then what has happened, newest first.
+    """
     past = [each for each in _past(store, key, copies, now) if each.age_seconds < MAX_AGE_SECONDS]
     past.sort(key=lambda reason: reason.age_seconds)
     tags = [*store.tags_of(key), *(reason.tag for reason in past if reason.tag)]

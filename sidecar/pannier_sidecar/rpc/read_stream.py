@@ -31,9 +31,6 @@ from pannier_sidecar.rpc.transport import (
     frame,
 )
 
-# The answers of a GetStream call: their bytes, and those that could not be given at once.
-
-
 ID_FIELD = struct.Struct("<BI")
 ID_TAG = pb.StreamAnswer.ID_FIELD_NUMBER << 3 | 5  # 5 stands for fixed32.
 # The most that an answer takes beyond a Get's reply with its prefix: two headers and the id.
@@ -136,7 +133,10 @@ class PendingAnswers:
         return [read_id for read_id in ids if read_id not in self.unanswered]
 
     def close(self) -> None:
-        """The reads that wait go first, or a lease that is given back would pass to one of them."""
+        """Cancels every read.
+
+        The reads that wait go first, or a lease that is given back would pass to one of them.
+        """
         reads = [*self.unanswered.values(), *self.sending]
         for read in sorted(reads, key=lambda read: bool(read.reply)):
             read.cancel(*_CANCELLED)
@@ -199,14 +199,17 @@ class ReadStreams:
             self._open.remove(stream)
 
     def close(self) -> None:
-        """Each stream ends once it has answered the reads that it has begun."""
+        """Drains the streams. Each stream ends once it has answered the reads that it has begun."""
         self._is_closed = True
         for stream in self._open:
             stream.drain()
 
 
 def _no_hit(request: pb.GetRequest, now: float) -> bytes | None:
-    """A sidecar that is stopping may not hear of its successor's writes, so it begins no read."""
+    """Finds no hit.
+
+    A sidecar that is stopping may not hear of its successor's writes, so it begins no read.
+    """
     return None
 
 

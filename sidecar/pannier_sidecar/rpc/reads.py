@@ -28,6 +28,11 @@ _COPIED_BYTES = 2048
 Results = list[bytes | memoryview]
 Grant = Callable[[Store, str, bytes], bytes]
 """Gives the bytes that let a near cache reuse a key's reply."""
+# So that each length is one byte, and a namespace has only so many heads.
+_SHORT_BYTES = 128
+# After the prefix: the namespace's field number and length, itself, and the same two for the key.
+_NAMESPACE_LENGTH_AT = PREFIX_BYTES + 1
+_HEAD_BYTES = PREFIX_BYTES + 4
 
 
 class Reads:
@@ -244,7 +249,10 @@ class _Get(Call):
             self.responder.send(entry.reply[:-1] + replies.TIER_BYTES[served])
 
     def abandon(self) -> list[tuple[str, bytes]]:
-        """On a stream, a read can be cancelled while its answer waits to be sent."""
+        """Returns the leases that the caller will never see.
+
+        On a stream, a read can be cancelled while its answer waits to be sent.
+        """
         return [self.leased] if self.leased else []
 
 
@@ -270,21 +278,14 @@ def _reply_of(results: Results, max_bytes: int) -> bytes:
     return replies.join_results(results)
 
 
-# Recognises the usual Get, a short namespace and key and nothing else, without parsing it.
-#
-# Protobuf takes a twentieth of a hit, and a miss is parsed twice. So once protobuf has read such a
-# request, all that comes before its key is remembered. That head holds the message's length and the
-# key's, so in any request with the same head the rest is exactly the key.
-
-
-# So that each length is one byte, and a namespace has only so many heads.
-_SHORT_BYTES = 128
-# After the prefix: the namespace's field number and length, itself, and the same two for the key.
-_NAMESPACE_LENGTH_AT = PREFIX_BYTES + 1
-_HEAD_BYTES = PREFIX_BYTES + 4
-
-
 class PlainGets:
+    """Recognises the usual Get, a short namespace and key and nothing else, without parsing it.
+
+    Protobuf takes a twentieth of a hit, and a miss is parsed twice. So once protobuf has read such
+    a request, all that comes before its key is remembered. That head holds the message's length and
+    the key's, so in any request with the same head the rest is exactly the key.
+    """
+
     def __init__(self) -> None:
         self._namespaces: dict[bytes, str] = {}
 
@@ -298,7 +299,10 @@ class PlainGets:
             return None
 
     def learn(self, framed: bytes, name: str, key: str) -> None:
-        """Call it only for a namespace that exists, which bounds what is remembered."""
+        """Remembers the head of a plain Get.
+
+        Call it only for a namespace that exists, which bounds what is remembered.
+        """
         if len(framed) == _HEAD_BYTES + len(name) + (size := len(key.encode())) < _SHORT_BYTES:
             plain = frame(pb.GetRequest(namespace=name, key=key).SerializeToString())
             if plain == framed:

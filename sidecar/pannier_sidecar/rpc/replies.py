@@ -39,7 +39,10 @@ def _before_value(size: int, tail_size: int) -> bytes:
 
 
 def encode_hit(value: bytes | None, version: int) -> bytes:
-    """It does not put the value in a message, which would copy it twice more."""
+    """Returns a hit's whole reply.
+
+    It does not put the value in a message, which would copy it twice more.
+    """
     tail = _fields(version=version) + _L1_FIELD if version else _L1_FIELD
     if value is None:
         return frame(_NOT_FOUND_FIELD + tail)
@@ -59,7 +62,7 @@ def failure_of(error: CacheError) -> pb.Failure:
 
 
 def encode_answer(answer: Answer, lease_ttl: float, trust: Trust) -> bytes:
-    """With no prefix. The answer is not a failure."""
+    """Encodes a GetResponse. With no prefix. The answer is not a failure."""
     if answer.entry is None:
         encoded = _OUTCOME_FIELDS[answer.served]
         moments = {"as_of": trust.as_of, "missed_at": trust.missed_at}

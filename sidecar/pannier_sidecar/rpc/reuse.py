@@ -203,7 +203,7 @@ class StampFile:
     """The stamps, with the file and the socket that give them to clients."""
 
     def __init__(self, path: Path, guard_folder: FolderGuard = nullcontext) -> None:
-        """Raises OSError if the path is unfit. Later damage is repaired."""
+        """Opens the stamps. Raises OSError if the path is unfit. Later damage is repaired."""
         self.id = secrets.randbits(62) + 1
         self._path = path
         self._guard_folder = guard_folder
@@ -406,7 +406,10 @@ class _Handout:
 
 
 def open_default(addresses: Sequence[str]) -> StampFile:
-    """The file is named after an address, so that a restarted sidecar finds it again."""
+    """Opens the default stamp file.
+
+    The file is named after an address, so that a restarted sidecar finds it again.
+    """
     for address in addresses:
         if address.startswith(UNIX_SCHEME):
             return StampFile(Path(address.removeprefix(UNIX_SCHEME) + SUFFIX))

@@ -14,9 +14,6 @@ from pannier_sidecar.rpc import replies, requests
 from pannier_sidecar.rpc.reuse import Grants
 from pannier_sidecar.tasks import TaskGroup
 
-# The Watch streams. A watcher that falls behind is told so, and costs no more memory.
-
-
 MAX_BACKLOG_BYTES = 1 << 20
 # For all the watchers of a namespace, in equal shares.
 MAX_SHARED_BACKLOG_BYTES = 16 << 20
@@ -31,6 +28,8 @@ class _Watcher:
 
 
 class Watchers:
+    """The Watch streams. A watcher that falls behind is told so, and costs no more memory."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._max_backlog_bytes = min(cache.context.limits.max_message_bytes, MAX_BACKLOG_BYTES)

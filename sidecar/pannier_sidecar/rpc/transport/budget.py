@@ -17,9 +17,6 @@ from grpc import StatusCode
 from pannier_sidecar.episodes import Episodes
 from pannier_sidecar.rpc.transport.wire import StatusError
 
-# The ways in which the transport sheds load. Each has a count and a log line.
-
-
 log = structlog.get_logger()
 
 CAUSES = {
@@ -34,6 +31,25 @@ SWEEP_SECONDS = 0.1
 _STALLED_SWEEPS = 10
 # A client that moves less than this in all those sweeps has stalled.
 _PROGRESS_BYTES = 32 << 10
+# Past this much in all, memory is short: the allowance shrinks, and stalled clients are dropped.
+BUFFER_BYTES = 32 << 20
+_ALLOWANCE_BYTES = 8 << 20
+_SHORT_ALLOWANCE_BYTES = 128 << 10
+# A connection that holds no more than this is not the cause, and is never dropped.
+_NEGLIGIBLE_BYTES = 16 << 10
+
+# A reply up to this size is never refused, since the allowance is bound enough for it.
+SMALL_REPLY_BYTES = 2048
+# Past this much in large replies, no call starts until the clients have read down to BUFFER_BYTES.
+# The pause is short, so that clients which do not read cannot stop the others.
+_PAUSE_BYTES = 64 << 20
+_PAUSE_SWEEPS = 3
+MAX_REPLY_BYTES = 96 << 20
+MAX_REQUEST_BYTES = 64 << 20
+# The room for large requests. It is small, since each is copied several times on its way to Redis.
+UPLOAD_BYTES = 12 << 20
+# A short list of many keys costs as much as a large value.
+_LEAST_TURN_BYTES = 512 << 10
 
 
 def refusal(cause: str, limit_bytes: int | None = None) -> StatusError:
@@ -42,11 +58,16 @@ def refusal(cause: str, limit_bytes: int | None = None) -> StatusError:
 
 
 def is_too_late(waited: float, timeout: float) -> bool:
-    """Refusing such reads keeps the queue short enough for the others to be answered in time."""
+    """Whether a read has used half its timeout in waiting.
+
+    Refusing such reads keeps the queue short enough for the others to be answered in time.
+    """
     return waited > timeout / 2
 
 
 class Shedding:
+    """The ways in which the transport sheds load. Each has a count and a log line."""
+
     def __init__(self, counts: Counter[str]) -> None:
         counts.update(dict.fromkeys(CAUSES, 0))
         self._counts = counts
@@ -73,28 +94,11 @@ class Progress:
         self.moved_bytes = self._idle_sweeps = 0
 
     def has_stalled(self) -> bool:
-        """It is asked once in each sweep."""
+        """Whether the client has stopped. It is asked once in each sweep."""
         self._idle_sweeps += 1
         if self.moved_bytes >= _PROGRESS_BYTES:
             self.restart()
         return self._idle_sweeps >= _STALLED_SWEEPS
-
-
-# Past this much in all, memory is short: the allowance shrinks, and stalled clients are dropped.
-BUFFER_BYTES = 32 << 20
-_ALLOWANCE_BYTES = 8 << 20
-_SHORT_ALLOWANCE_BYTES = 128 << 10
-# A connection that holds no more than this is not the cause, and is never dropped.
-_NEGLIGIBLE_BYTES = 16 << 10
-
-# A reply up to this size is never refused, since the allowance is bound enough for it.
-SMALL_REPLY_BYTES = 2048
-# Past this much in large replies, no call starts until the clients have read down to BUFFER_BYTES.
-# The pause is short, so that clients which do not read cannot stop the others.
-_PAUSE_BYTES = 64 << 20
-_PAUSE_SWEEPS = 3
-MAX_REPLY_BYTES = 96 << 20
-MAX_REQUEST_BYTES = 64 << 20
 
 
 class MemoryBudget:
@@ -160,7 +164,10 @@ class MemoryBudget:
         self._wake_all()
 
     def _wake_all(self) -> None:
-        """Those who have gone longest without a large reply start their calls first."""
+        """Wakes the connections whose calls wait.
+
+        Those who have gone longest without a large reply start their calls first.
+        """
         self.adjust()
         waiting = [account for account in self.accounts if account.request_bytes]
         for account in sorted(waiting, key=lambda account: account.large_reply_at):
@@ -198,7 +205,10 @@ class Account:
         self.budget.adjust()
 
     def hold_request(self, more_bytes: int) -> None:
-        """Raises StatusError at the limit, unless this connection holds too little to blame."""
+        """Counts more bytes of requests, or fewer.
+
+        Raises StatusError at the limit, unless this connection holds too little to blame.
+        """
         budget = self.budget
         is_over = budget.request_bytes + more_bytes > MAX_REQUEST_BYTES
         if more_bytes > 0 and is_over and self.request_bytes > _SHORT_ALLOWANCE_BYTES:
@@ -224,24 +234,17 @@ class Account:
             self.release_reply(stream_id)
 
 
-# Lets large requests take turns. Flow control keeps the others in their clients meanwhile.
-
-
-# It is small, because each request is copied several times on its way to Redis.
-UPLOAD_BYTES = 12 << 20
-# A short list of many keys costs as much as a large value.
-_LEAST_TURN_BYTES = 512 << 10
-
-
 class Upload(Protocol):
     progress: Progress
 
     def take_turn(self) -> None: ...
     def lose_turn(self) -> None:
-        """Nothing has arrived for a second while others were waiting."""
+        """Ends the turn. Nothing has arrived for a second while others were waiting."""
 
 
 class Uploads:
+    """Lets large requests take turns. Flow control keeps the others in their clients meanwhile."""
+
     def __init__(self) -> None:
         self._waiting: OrderedDict[Upload, int] = OrderedDict()
         self._turns: dict[Upload, int] = {}

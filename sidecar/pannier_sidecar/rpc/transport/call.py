@@ -208,7 +208,10 @@ class IncomingRequest:
         return self._message
 
     def hand_over(self) -> bytes:
-        """From here on the message is its handler's, whose own limits count it."""
+        """Returns the message, and stops counting it.
+
+        From here on the message is its handler's, whose own limits count it.
+        """
         message, self._message, self._is_handed_over = self.message(), None, True
         self.count()
         return message
@@ -248,7 +251,10 @@ class IncomingRequest:
         self._set_window(self.reader.message_bytes())
 
     def lose_turn(self) -> None:
-        """A turn lasts while the handler works, but not if the handler keeps others waiting."""
+        """Ends the turn, and refuses a request that is unfinished.
+
+        A turn lasts while the handler works, but not if the handler keeps others waiting.
+        """
         self._end_turn()
         try:
             if not self.has_ended:

@@ -17,9 +17,6 @@ from pannier_sidecar.config.credentials import ApiTlsSettings
 from pannier_sidecar.config.load import stamp_of
 from pannier_sidecar.rpc.transport.wire import StatusError
 
-# Turns addresses into listening sockets, by the same rules for both transports.
-
-
 # Every worker of an application may connect at once. The kernel lowers this to its own maximum.
 BACKLOG = 4096
 # Connecting needs write permission, and the application may run as any user.
@@ -27,6 +24,7 @@ SOCKET_MODE = 0o666
 
 _UNIX = "unix:"
 _NO_SUCH_INTERFACE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -107,12 +105,6 @@ def _remove_leftover(path: Path) -> None:
             path.unlink()
             return
     raise OSError(errno.EADDRINUSE, "another process is listening there")
-
-
-# The token and the certificates that guard TCP addresses, for both transports.
-
-
-log = structlog.get_logger()
 
 
 def check_token(authorization: bytes, token: bytes) -> None:

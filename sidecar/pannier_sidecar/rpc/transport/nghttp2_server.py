@@ -99,7 +99,7 @@ class Http2Connection(asyncio.Protocol):
             self._serve_soon()
 
     def pause_writing(self) -> None:
-        """A client that does not read may not ask for more."""
+        """Stops reading too. A client that does not read may not ask for more."""
         self._sender.is_paused = True
         self._transport.pause_reading()
 
@@ -160,7 +160,10 @@ class Http2Connection(asyncio.Protocol):
             self._transport.resume_reading()
 
     def _serve_soon(self) -> None:
-        """One write serves all the replies that are made until then."""
+        """Joins the scheduler's queue.
+
+        One write serves all the replies that are made until then.
+        """
         if not self._is_due:
             self._is_due = True
             self._scheduler.enqueue(self._serve)
@@ -177,7 +180,10 @@ class Http2Connection(asyncio.Protocol):
             self._lag.note_answer()
 
     def _refuse_new_calls(self) -> None:
-        """ngh2 reports ConnectionClosed once the calls that it has taken are over."""
+        """Sends the last GOAWAY.
+
+        ngh2 reports ConnectionClosed once the calls that it has taken are over.
+        """
         with suppress(NGH2Error):
             self._h2.send_goaway()
         self._serve_soon()

@@ -20,6 +20,8 @@ from ngh2 import NGH2Error
 TURN_SECONDS = 0.002
 # A larger write gains nothing by waiting, and its connection must learn at once if it is stuck.
 _MAX_DELAYED_BYTES = 16 << 10
+PING = b"how late"
+_SECONDS_BETWEEN_PINGS = 0.1
 
 
 class Scheduler:
@@ -41,7 +43,10 @@ class Scheduler:
         return True
 
     def enqueue(self, serve: Callable[[], None]) -> None:
-        """`serve` does a small piece of work, and queues again if there is more."""
+        """Queues `serve` for its turn.
+
+        `serve` does a small piece of work, and queues again if there is more.
+        """
         self._queue.append(serve)
         self._run_soon()
 
@@ -91,18 +96,15 @@ class Scheduler:
                 transport.write(data)
 
 
-# Measures how long a connection's requests wait in its sockets, while the sidecar is behind.
-#
-# A socket is a first-in, first-out queue of megabytes, and a deadline counts only from when its
-# call is read. A sidecar that is short of CPU would therefore work only for callers who have left.
-# The client's answer to a PING comes through the same queue, so its round trip tells the wait.
-
-
-PING = b"how late"
-_SECONDS_BETWEEN_PINGS = 0.1
-
-
 class Lag:
+    """Measures how long a connection's requests wait in its sockets, while the sidecar is behind.
+
+    A socket is a first-in, first-out queue of megabytes, and a deadline counts only from when its
+    call is read. A sidecar that is short of CPU would therefore work only for callers who have
+    left. The client's answer to a PING comes through the same queue, so its round trip tells the
+    wait.
+    """
+
     def __init__(self, h2: ngh2.Connection) -> None:
         self._h2 = h2
         self._is_behind = False
@@ -129,7 +131,10 @@ class Lag:
         self._awaits_answer, self._round_trip = False, monotonic() - self._timed_from
 
     def note_all_served(self, transport: asyncio.Transport, negligible_bytes: int) -> None:
-        """All that was read has been served, so only the socket may hold more."""
+        """Ends the lag if the socket is nearly empty.
+
+        All that was read has been served, so only the socket may hold more.
+        """
         if self._is_behind and not transport.is_closing():
             socket = transport.get_extra_info("socket")
             count = fcntl.ioctl(socket.fileno(), termios.FIONREAD, bytes(4))

@@ -34,7 +34,7 @@ class Sender:
     transport: asyncio.Transport
 
     def __init__(self, h2: ngh2.Connection, account: Account, scheduler: Scheduler) -> None:
-        """`account.wake` must lead to a flush."""
+        """Sends for one connection. `account.wake` must lead to a flush."""
         self.account = account
         self.is_paused = False
         """The socket takes no more, for now or for good."""
@@ -82,7 +82,10 @@ class Sender:
         self._flush_soon()
 
     def send_large_hit(self, stream_id: int, reply: bytes, began: float) -> None:
-        """A flush must follow. Most hits leave with it, and only the others are then counted."""
+        """Queues a large hit's reply.
+
+        A flush must follow. Most hits leave with it, and only the others are then counted.
+        """
         h2, account = self._h2, self.account
         is_late = monotonic() > began + TURN_SECONDS
         if is_late or account.unread_bytes or not account.budget.has_room:
@@ -136,7 +139,7 @@ class Sender:
                 h2.reset_stream(stream_id, ngh2.ErrorCode.CANCEL)
 
     def set_window(self, stream_id: int, size: int) -> None:
-        """How far the client may send ahead. At 0 it stops after what it was already allowed."""
+        """Sets how far the client may send ahead. At 0 it stops after what it was allowed."""
         with suppress(NGH2Error):
             self._h2.set_local_window_size(size, stream_id=stream_id)
         self._flush_soon()
