@@ -74,7 +74,7 @@ async def test_a_key_is_no_miss_when_it_is_overwritten_during_a_refresh(world, r
     reading = asyncio.create_task(a.get("k"))
     await a.reaches("cache_coalesced_total", 1)
     writing = asyncio.create_task(put(a, b"v2"))
-    await eventually(lambda: not namespace.reader.flights.current)
+    await eventually(lambda: not namespace.reader.current)
     proxy.restore()
     await writing
     assert (await reading).outcome == pb.OUTCOME_FOUND

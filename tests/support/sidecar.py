@@ -129,7 +129,7 @@ class EmbeddedSidecar(Sidecar):
         assert cache.context.waiting_calls.used == cache.context.waiting_bytes.used == 0
         for namespace in cache.namespaces.values():
             reader = namespace.reader
-            assert not (reader.flights.current or reader.flights.airborne or reader.client_leases)
+            assert not (reader.current or reader.airborne)
 
 
 class SidecarProcess(Sidecar):

@@ -1,5 +1,8 @@
-"""A read of many keys, which holds its answers until it has them all."""
+"""Callers: the limits on their waiting, and what an entry or a flight means to each."""
 
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 
 from pannier_sidecar.cache.flight import Call, Flight
@@ -10,6 +13,7 @@ from pannier_sidecar.cache.model import (
     Answer,
     CacheError,
     Code,
+    Entry,
     ReadOptions,
     Served,
     failure,
@@ -22,7 +26,7 @@ MAX_KEYS_OF_A_SMALL_CALL = 16
 
 
 class BatchCall(Call):
-    """Keeps within the size of its reply, and within `limits.max_waiting_bytes`."""
+    """A read of many keys. It holds as many answers as its reply and the waiting bytes allow."""
 
     def __init__(
         self,
@@ -90,6 +94,49 @@ class BatchCall(Call):
             self._counted_bytes = 0
 
 
+def let_wait(call: Call, on_soft_timeout: Callable[[Call], None]) -> Answer | None:
+    """Counts the call against the limits on waiting, once. Returns its refusal if it has one."""
+    store = call.store
+    if call.is_waiting or call.refusal:
+        return call.refusal
+    if not store.waiting_calls.take(1):
+        call.refusal = failure(store.refuse("max_waiting_calls"))
+    elif refusal := call.begin_waiting():
+        store.waiting_calls.give_back(1)
+        call.refusal = refusal
+    else:
+        call.is_waiting = True
+        if seconds := store.settings.soft_timeout:
+            call.soft_timer = asyncio.get_running_loop().call_later(seconds, on_soft_timeout, call)
+    return call.refusal
+
+
+def stop_waiting(call: Call) -> None:
+    if call.is_waiting:
+        call.is_waiting = False
+        call.store.waiting_calls.give_back(1)
+        if call.soft_timer is not None:
+            call.soft_timer.cancel()
+
+
+def decide_for(call: Call, key: str, entry: Entry, now: float) -> Action:
+    """What the call is to do with an entry of L1. An entry that has run out is dropped."""
+    store, options, freshness = call.store, call.options, call.store.freshness
+    if options.rejects(entry):
+        return Action.LOAD
+    draws = options.admit and now >= freshness.serve_until(entry)
+    lead = freshness.draw_lead(entry) if draws else 0
+    action = decide(entry, store.settings, now, store.trust.confirmed_until(entry), lead=lead)
+    if action is Action.LOAD or action is Action.SERVE_STALE:
+        if now >= max(entry.fresh_until, freshness.keep_in_l1_until(entry)):
+            store.stats.expired_on_read += store.table.drop(key)
+        return Action.LOAD if options.background else action
+    # A caller that cannot load must not use up a refresh that is due.
+    if draws and (action is Action.SERVE or call.may_load):
+        store.table.confirm(key, freshness.next_draw_at(entry, now))
+    return action
+
+
 # What a flight means to one of the calls that wait for it. These functions change nothing.
 
 
@@ -97,7 +144,7 @@ def before_landing(call: Call, flight: Flight, now: float) -> Answer | None:
     """The answer, if there is one, for which the call need not await the flight's result."""
     lease = flight.offer if call.options.want_lease else b""
     is_loader = bool(lease) or flight.caused_by is call
-    when_loading = call.options.when_loading or call.store.settings.when_loading
+    when_loading = call.when_loading
     answer = None
     if flight.fallback is not None:
         takes_stale = when_loading == "stale" and not is_loader
@@ -146,6 +193,16 @@ def fall_back(call: Call, fallback: Answer | None, grace: float, now: float) -> 
     return Answer(fallback.served, entry, stale=action is Action.SERVE_STALE)
 
 
+def provisional(flight: Flight, fallback: Answer, now: float) -> Answer | None:
+    """The value that was loaded earlier in this outage, if it will do for every caller."""
+    entry = fallback.entry
+    if entry is None or not (entry.is_provisional and flight.is_unsure):
+        return None
+    answer = Answer(Served.L1, replace(entry, recheck_at=entry.fresh_until))
+    will_do = all(fall_back(call, answer, 0, now) == answer for call in flight.calls)
+    return answer if will_do else None
+
+
 def _without_value(call: Call, flight: Flight, result: Answer, now: float) -> Answer | None:
     store, fallback = call.store, flight.fallback
     if result.error is not None:
@@ -156,5 +213,5 @@ def _without_value(call: Call, flight: Flight, result: Answer, now: float) -> An
         return None  # It joined a flight that was not going to load.
     if flight.rejected_load and not flight.is_current:
         return None  # It passed a value over, and the write that revoked it may have left another.
-    is_told = (call.options.when_loading or store.settings.when_loading) == "return"
+    is_told = call.when_loading == "return"
     return fall_back(call, fallback, 0, now) or (result if is_told else flight.miss)

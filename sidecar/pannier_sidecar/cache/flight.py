@@ -12,13 +12,12 @@ of the table, so L1 refuses it too, and later readers start a flight of their ow
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from itertools import islice
 from math import inf
 from typing import NamedTuple, Self
-
-import structlog
 
 from pannier_sidecar.cache.absences import Refusal
 from pannier_sidecar.cache.model import (
@@ -27,19 +26,35 @@ from pannier_sidecar.cache.model import (
     UNSURE_MISS,
     Answer,
     CacheError,
-    Code,
     Entry,
     ReadOptions,
     Record,
-    failure,
+    Served,
 )
-from pannier_sidecar.cache.ports import Ending, Lease
+from pannier_sidecar.cache.ports import ANY_LOAD, Ending, Lease, Load, Origin
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.cache.validity import TagCheck
 
-log = structlog.get_logger()
 
-_CRASHED = failure(CacheError(Code.INTERNAL, "the load failed: see the sidecar's log"))
+class Stage(Enum):
+    """Where a flight is. One that must read its key again goes back to QUEUED."""
+
+    QUEUED = auto()
+    """It goes to Redis as this turn of the loop ends, or as its lane has room."""
+    AWAITING_WRITE = auto()
+    """This sidecar's own change of the key has yet to reach Redis."""
+    READING = auto()
+    CHECKING_TAGS = auto()
+    """Redis had a value, and is being asked whether its tags have ended it."""
+    LEASING = auto()
+    WAITING = auto()
+    """Another sidecar has the lease, or `min_reload_interval` has not passed."""
+    LOADING = auto()
+    LENT = auto()
+    """An application has the lease."""
+    FILLING = auto()
+    """The lease is back from the application, and any value is on its way to Redis."""
+    LANDED = auto()
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +88,10 @@ class Call:
     @property
     def may_load(self) -> bool:
         return self.options.want_lease if self.store.origin is None else self.options.load
+
+    @property
+    def when_loading(self) -> str:
+        return self.options.when_loading or self.store.settings.when_loading
 
     def begin_waiting(self) -> Answer | None:
         """Returns a refusal if there is no memory for it."""
@@ -108,6 +127,7 @@ class Flight:
     trace: contextvars.Context | None = None
 
     # How far it has come. The step that has the flight sets these.
+    stage: Stage = Stage.QUEUED
     is_current: bool = True
     """No invalidation or newer flight has taken it out of the table. Only then may it store."""
     rejected_load: int = 0
@@ -120,6 +140,14 @@ class Flight:
     tag_check: TagCheck | None = None
     l2_misses: int = 0
     failures_heard: int = 0
+    was_woken: bool = False
+    """Something happened to its key while LEASING, so a denial is no reason to wait."""
+    timer: asyncio.TimerHandle | None = None
+    """Ends WAITING or LENT."""
+    attempt: "Attempt | None" = None
+    """While LOADING or LENT."""
+    load: "OriginLoad | None" = None
+    """While LOADING."""
     is_loading: bool = False
     """A load is under way, here or on another sidecar."""
     caused_by: Call | None = None
@@ -128,10 +156,61 @@ class Flight:
     """An older value, for callers that cannot have the result."""
     offer: bytes = b""
     """A client lease, which the next caller who wants one takes."""
+    offered_at: float = 0
 
     @property
     def miss(self) -> Answer:
         return UNSURE_MISS if self.is_unsure else MISS
+
+    @property
+    def asks_who_is_loading(self) -> bool:
+        return any(call.when_loading == "return" for call in self.calls)
+
+    def may_load(self, store: Store) -> bool:
+        for call in self.calls:
+            if call.may_load:
+                return True
+        return self.outlives_callers and store.origin is not None
+
+    def is_recent_enough_for(self, call: Call, now: float) -> bool:
+        trust = call.store.trust
+        # With no trust, an older flight may have missed an invalidation for longer than D allows.
+        oldest = NEVER if now < trust.until else now - trust.delay
+        if self.is_unsure and call.store.origin is None:
+            oldest = max(oldest, trust.regained_at)  # Redis may have the value after all.
+        return self.began_at >= max(oldest, call.options.not_before)
+
+    def hasten_load(self, deadline: float) -> None:
+        """Tells the origin that someone else waits, perhaps for longer or more urgently."""
+        if (load := self.load) is not None:
+            load.deadline = max(load.deadline, deadline)
+            if self.is_live and load.is_background:
+                load.origin.promote(load)
+
+    def is_lent_as(self, token: bytes) -> bool:
+        return self.stage is Stage.LENT and self.attempt is not None and self.attempt.token == token
+
+    def take_back(self) -> "Attempt | None":
+        """Ends the loan of its lease, if it is lent. Whoever gets the attempt lands the flight."""
+        if self.stage is not Stage.LENT:
+            return None
+        self.cancel_timer()
+        attempt, self.attempt, self.stage, self.offer = self.attempt, None, Stage.FILLING, b""
+        return attempt
+
+    def abort(self, ending: Ending) -> None:
+        """Lets go of its timer, load and lease, whatever its stage."""
+        self.cancel_timer()
+        if (load := self.load) is not None:
+            self.load = None
+            load.origin.withdraw(load)
+        if (attempt := self.take_back() or self.attempt) is not None:
+            attempt.give_up(ending)
+
+    def cancel_timer(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None
 
     def deadline(self) -> float:
         # Answering another key of the same batch may have ended its last caller.
@@ -142,44 +221,27 @@ class Flight:
         )
 
 
-class Flights:
-    """One namespace's flights. The reader starts them, and the later steps land them."""
-
-    def __init__(
-        self,
-        on_loading: Callable[[Flight, float], None],
-        on_landed: Callable[[Flight, Answer | None, float], None],
-    ) -> None:
-        self.current: dict[str, Flight] = {}
-        self.airborne: set[Flight] = set()
-        """All that have not landed, whether they are current or not."""
-        self._on_loading = on_loading
-        self._on_landed = on_landed
-
-    def revoke(self, key: str) -> Flight | None:
-        """Takes the key's flight out of the table. It goes on for the callers that it has."""
-        if (flight := self.current.pop(key, None)) is not None:
-            flight.is_current, flight.fallback = False, None
-        return flight
-
-    def report_loading(self, flight: Flight, now: float) -> None:
-        """Answers the callers that need not wait for the load, such as those that take stale."""
-        flight.is_loading = True
-        self._on_loading(flight, now)
-
-    def land(self, flight: Flight, result: Answer | None, now: float) -> None:
-        """With no result, its callers start over. Landing again does nothing."""
-        if flight in self.airborne:
-            self.airborne.remove(flight)
-            if flight.is_current:
-                del self.current[flight.key]
-            self._on_landed(flight, result, now)
-
-    def crash(self, flights: Iterable[Flight], now: float) -> None:
-        """Call it while handling a bug's exception, which would leave the callers waiting."""
-        log.exception("a flight failed")
-        for flight in flights:
-            self.land(flight, _CRASHED, now)
+def is_hit(store: Store, flight: Flight, entry: Entry, now: float) -> bool:
+    """Whether a value from Redis answers the flight. One that is only old becomes its fallback."""
+    if store.marks.kills(entry) or store.is_below_min_version(flight.key, entry, now):
+        return False
+    if flight.required_tag and flight.required_tag not in entry.tags:
+        return False
+    if entry.tags:
+        store.freshness.note_ttl(entry.fresh_until - now)
+    if (
+        now < entry.fresh_until
+        and flight.rejected_load != entry.load_id
+        and flight.rejected_load != ANY_LOAD
+    ):
+        return True
+    if flight.is_current:
+        served, own = Served.L2, flight.fallback and flight.fallback.entry
+        if flight.fallback and own and own.load_id == entry.load_id:
+            served, entry = flight.fallback.served, own
+        # Redis has been asked, so `l1_ttl` does not end it while the key is being refreshed.
+        flight.fallback = Answer(served, replace(entry, recheck_at=entry.fresh_until))
+    return False
 
 
 # Turns what a load returned into an entry, and decides whether it may be cached.
@@ -201,11 +263,39 @@ class Attempt:
         load_id = store.context.new_load_id() if lease is None else lease.load_id
         return cls(flight, lease, load_id, store.trust.position, now)
 
+    @property
+    def token(self) -> bytes:
+        """The lease, as an application holds it."""
+        return self.load_id.to_bytes(8)
+
+    def load_from(
+        self, origin: Origin, on_end: Callable[[Load, Record | CacheError], None]
+    ) -> "OriginLoad":
+        flight = self.flight
+        flight.stage, flight.attempt = Stage.LOADING, self
+        flight.caused_by = None if flight.outlives_callers else next(iter(flight.calls), None)
+        flight.load = OriginLoad(
+            flight.key,
+            on_end,
+            not flight.is_live,
+            flight.deadline(),
+            trace=flight.trace,
+            attempt=self,
+            origin=origin,
+        )
+        return flight.load
+
     def give_up(self, ending: Ending) -> None:
         """Gives the lease back, which tells the sidecars that wait for it how the load ended."""
         if self.lease is not None:
             self.lease.l2.release(self.lease, ending)
             self.lease = None
+
+
+@dataclass(slots=True, eq=False)
+class OriginLoad(Load):
+    attempt: Attempt = field(kw_only=True)
+    origin: Origin = field(kw_only=True)
 
 
 class Verdict(NamedTuple):
@@ -217,7 +307,7 @@ class Verdict(NamedTuple):
 
 
 def judge(store: Store, attempt: Attempt, record: Record, now: float) -> Verdict:
-    """Gives the lease back unless the verdict is that the record may be cached."""
+    """Decides whether a load's record may be cached. If not, it gives the lease back."""
     key = attempt.flight.key
     if attempt.lease and attempt.lease.l2 is not store.l2 and not attempt.flight.is_current:
         # After a reload, the record gets other tags than the sidecars of the former settings need.

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pannier_sidecar.cache.context import Context
+from pannier_sidecar.cache.lending import ClientLeases
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Served
 from pannier_sidecar.cache.ports import (
     EVERY_NAMESPACE,
@@ -33,7 +34,8 @@ class Namespace:
 
     def __init__(self, store: Store, fleet: Fleet, tasks: TaskGroup) -> None:
         self.store = store
-        self.reader = Reader(store, fleet)
+        self.reader = Reader(store)
+        self.client_leases = ClientLeases(store, self.reader, fleet)
         self.sets = Sets(store, fleet, tasks)
         self._context = store.context
         self._trust = store.trust
@@ -112,7 +114,8 @@ class Namespace:
         return store.marks.prune(before, self._trust.oldest_mark, MARKS_PER_SWEEP) or has_more
 
     def is_using(self, origin: Origin | None, sink: Sink | None) -> bool:
-        return self.reader.loader.is_using(origin) or self.sets.is_using(sink)
+        loads = (flight.load for flight in self.reader.airborne)
+        return any(load and load.origin is origin for load in loads) or self.sets.is_using(sink)
 
     def close(self) -> None:
         self.reader.close()
@@ -135,7 +138,7 @@ class Namespace:
         for key in keys:
             if not (spares and (entry := self._table.peek(key)) and entry.is_original):
                 self._table.drop(key)
-        if self.reader.flights.current:
+        if self.reader.current:
             self.reader.revoke(keys)
         if store.known_keys is not None:
             store.known_keys.add(keys)
@@ -150,7 +153,7 @@ class Namespace:
             self.store.drop_invalidated()
         else:
             self._table.clear()
-        self.reader.revoke(list(self.reader.flights.current))
+        self.reader.revoke(list(self.reader.current))
         if self.store.known_keys is not None:
             self.store.known_keys.discard()
 

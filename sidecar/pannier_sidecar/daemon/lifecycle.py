@@ -169,7 +169,7 @@ class Daemon:
         with suppress(TimeoutError):
             async with asyncio.timeout(min(FILL_PATIENCE, grace / 2)):
                 namespaces = self.cache.namespaces.values()
-                while any(each.reader.client_leases.is_busy for each in namespaces):
+                while any(each.client_leases.is_busy for each in namespaces):
                     await asyncio.sleep(FILL_CHECK_INTERVAL)
         for namespace in self.cache.namespaces.values():
             namespace.reader.stop_lending()

@@ -63,8 +63,8 @@ BY_NAMESPACE: dict[str, tuple[str, Callable[[Namespace], float]]] = {
         lambda n: n.store.stats.refused_keys,
     ),
     "cache_l1_entries": ("Entries in L1", lambda n: len(n.store.table)),
-    "cache_flights": ("Fetches under way", lambda n: len(n.reader.flights.airborne)),
-    "cache_leases_lent": ("Leases that applications hold", lambda n: len(n.reader.client_leases)),
+    "cache_flights": ("Fetches under way", lambda n: len(n.reader.airborne)),
+    "cache_leases_lent": ("Leases that applications hold", lambda n: len(n.client_leases)),
     "cache_tag_marks": ("Tag invalidations remembered", lambda n: len(n.store.marks)),
 }
 # These rows also name a second label, and read a count for each of its values.

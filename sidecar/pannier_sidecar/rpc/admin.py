@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pannier.v1 import admin_pb2 as pb
 from pannier.v1 import cache_pb2
 from pannier_sidecar.cache.absences import Invalidated, Refusal
+from pannier_sidecar.cache.flight import Stage
 from pannier_sidecar.cache.model import ANY_TAG, NEVER, CacheError, Code, Entry
 from pannier_sidecar.cache.namespace import Cache
 from pannier_sidecar.cache.ports import Unavailable
@@ -192,20 +193,19 @@ def _copy(store: Store, entry: Entry, age: float | None, now: float) -> pb.Cache
 def _describe_lease(
     reply: pb.InspectResponse, reader: Reader, key: str, facts: KeyFacts, now: float
 ) -> None:
-    flight, lease = reader.flights.current.get(key), reply.lease
+    flight, lease = reader.current.get(key), reply.lease
     if facts.lease is not None:
         load_id, lease.age_seconds, lease.remaining_seconds, lease.waiting_sidecars = facts.lease
         lease.load_id = _name_of(load_id)
     if flight is None:
         return
     reply.waiting_calls = len(flight.calls)
-    lent = reader.client_leases.attempt_of(flight)
-    if (attempt := lent or reader.loader.attempt_of(flight)) is None:
+    if (attempt := flight.attempt) is None:
         return
     if facts.lease is None:
         lease.load_id, lease.age_seconds = _name_of(attempt.load_id), now - attempt.began_at
     if lease.load_id == _name_of(attempt.load_id):
-        lease.held_here, lease.lent = True, lent is not None
+        lease.held_here, lease.lent = True, flight.stage is Stage.LENT
 
 
 def _name_of(load_id: int) -> str:

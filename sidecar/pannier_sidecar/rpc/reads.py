@@ -229,7 +229,7 @@ class Reads:
         # A lease that came with a value might not have fitted.
         for key, result in zip(keys, results, strict=True):
             if result is replies.NO_ROOM_RESULT and key in answers and answers[key].lease:
-                namespace.reader.client_leases.give_back(key, answers[key].lease)
+                namespace.client_leases.give_back(key, answers[key].lease)
 
 
 class _Get(Call):

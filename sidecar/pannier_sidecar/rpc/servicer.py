@@ -110,7 +110,7 @@ class CacheServicer:
         return pb.FillManyResponse(results=results).SerializeToString()
 
     async def RenewLeases(self, request: pb.RenewLeasesRequest) -> bytes:
-        client_leases = self._cache_aside(request.namespace).reader.client_leases
+        client_leases = self._cache_aside(request.namespace).client_leases
         requests.check_keys(request.leases, self._limits)
         lost = await client_leases.renew(request.leases)
         return pb.RenewLeasesResponse(lost_keys=lost).SerializeToString()
@@ -181,7 +181,7 @@ class CacheServicer:
             absences, detail = namespace.store.absences, "its client did not send it"
             absences.note_refusal(key, "max_value_bytes", detail, self._clock())
             namespace.store.stats.not_cached["max_value_bytes"] += 1
-        filling = self._fills.start(namespace.reader.client_leases.fill(fills))
+        filling = self._fills.start(namespace.client_leases.fill(fills))
         results = []
         for fill, is_stored in zip(fills, await asyncio.shield(filling), strict=True):
             result = pb.FillResponse(stored=is_stored)

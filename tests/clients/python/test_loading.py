@@ -11,7 +11,7 @@ async def until_waiting(sidecar, calls=1):
     """A call that only asks also waits for a moment, so this looks at what the waiters want."""
 
     def count():
-        flights = sidecar.daemon.cache.namespaces["things"].reader.flights.current.values()
+        flights = sidecar.daemon.cache.namespaces["things"].reader.current.values()
         return sum(call.options.when_loading != "return" for f in flights for call in f.calls)
 
     await eventually(lambda: count() == calls)
@@ -80,7 +80,7 @@ async def test_a_cancelled_load_gives_its_lease_back(world):
 @pytest.mark.parametrize("keys", [["a"], ["a", "b"]])
 async def test_a_call_cancelled_while_its_lease_is_on_the_way_gives_it_back(world, keys):
     sidecar = await world.sidecar(namespace={"lease_ttl": 600})
-    leases = sidecar.daemon.cache.namespaces["things"].reader.client_leases
+    leases = sidecar.daemon.cache.namespaces["things"].client_leases
     async with pannier.AsyncClient(sidecar.address, timeout=30, load_timeout=10) as client:
         things = client.namespace("things")
         for turns in range(12):
