@@ -9,7 +9,7 @@ from math import inf
 
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Entry
 from pannier_sidecar.cache.namespace import Cache
-from pannier_sidecar.cache.ports import Fleet, Invalidation, Receipt, Token, Write
+from pannier_sidecar.cache.ports import Fleet, Invalidation, Mode, Receipt, Token, Write
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.cache.write import may_store, was_deleted_since_miss
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
@@ -34,8 +34,8 @@ class Alone(Fleet):
         key, record, now = write.key, write.record, self._cache.context.clock()
         target = self._cache.namespaces.get(namespace)
         position, entry = self._trust.position + 1, None
-        write.outcome = "unchanged" if write.is_conditional else "invalidated"
-        if target is not None and write.is_atomic:
+        write.outcome = "unchanged" if write.mode.is_conditional else "invalidated"
+        if target is not None and write.mode.is_atomic:
             entry = carry_out(target.store, write, position, now)
         elif target is not None and may_store(target.store, write, now):
             write.outcome, entry = "stored", target.store.entry_of(record, 0, position, now, now)
@@ -101,16 +101,16 @@ def carry_out(store: Store, write: Write, position: int, now: float) -> Entry | 
     if entry is not None and not (entry.found and now < entry.fresh_until):
         entry = None
     write.existed, write.outcome, new = entry is not None, "unchanged", None
-    if write.operation == "delete":
+    if write.mode is Mode.DELETE:
         write.outcome = "invalidated"
     elif entry is None:
         if not (write.record.no_store or was_deleted_since_miss(store, write, now)):
             write.count, new = write.delta, store.entry_of(write.record, 0, position, now, now)
-    elif write.operation == "touch":
+    elif write.mode is Mode.TOUCH:
         ttl, write.count = store.freshness.ttl(write.record), int(entry.fresh_until - now)
         store.freshness.note_ttl(ttl)
         new = replace(entry, position=position, fresh_until=now + ttl, recheck_at=now + ttl)
-    elif write.operation == "increment":
+    elif write.mode is Mode.INCREMENT:
         new = _increment(store, write, entry)
     if new is not None:
         write.outcome = "stored"

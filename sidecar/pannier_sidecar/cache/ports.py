@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
+from enum import StrEnum
 from math import inf
 from sys import maxsize
 from typing import Any, Literal, NamedTuple, Protocol, Self
@@ -175,8 +176,35 @@ class L2(Protocol):
     def release(self, lease: Lease, ending: Ending) -> Lost: ...
 
 
-Operation = Literal["set", "reader_set", "authoritative_set", "add", "increment", "touch", "delete"]
+class Mode(StrEnum):
+    """On what condition a write is carried out. The scripts in Redis get these same words."""
+
+    PLAIN = "plain"
+    """Stores a copy unless an Invalidate holds it off. The old value goes in any case."""
+    WRITER = "writer"
+    """Stores a copy unless the key has changed since `as_of`. The old value goes in any case."""
+    READER = "reader"
+    """Stores a copy unless the key has changed since `as_of`, and then changes nothing."""
+    THROUGH = "through"
+    """Stores what the origin has just taken, if `lease` is still held."""
+    AUTHORITATIVE = "authoritative"
+    """Stores an original, unless the key was deleted after `missed_at`."""
+    ADD = "add"
+    INCREMENT = "increment"
+    TOUCH = "touch"
+    DELETE = "delete"
+
+    def __init__(self, word: str) -> None:
+        self.is_atomic = word in ("add", "increment", "touch", "delete")
+        self.is_authoritative = self.is_atomic or word == "authoritative"
+        """No earlier invalidation may count against it, and it may not be carried out twice."""
+        self.is_conditional = self.is_atomic or word == "reader"
+        """Unless it is carried out, it leaves every copy of its key alone."""
+
+
 Outcome = Literal["unsent", "unknown", "retry", "stored", "invalidated", "unchanged"]
+"""It is "unknown" from when a script is sent until its reply. "retry" is the script's answer when
+the sidecar must first catch up with the log."""
 
 
 @dataclass(slots=True, eq=False)
@@ -186,37 +214,30 @@ class Write:
     key: str
     record: Record
     """For an atomic operation: the new TTL and, unless `no_store`, what an absent key is given."""
+    mode: Mode = Mode.PLAIN
     as_of: int = 0
     """The log position after which the value was read from its source; 0 if that is unknown."""
     lease: Lease | None = None
     """For write-through: the value is stored only if this lease is still held."""
-    operation: Operation = "set"
     delta: int = 0
     missed_at: int = 0
     """For an original: when its caller found the key absent, if it did."""
+
+    # Its results.
     outcome: Outcome = "unsent"
     existed: bool = False
     count: int = 0
     """A counter's new value, or the seconds that a touched key had left."""
     failure: CacheError | None = None
-    is_atomic: bool = False
-    is_authoritative: bool = False
-    """No earlier invalidation may count against it, and it may not be carried out twice."""
-    is_conditional: bool = False
-    """Unless it is carried out, it leaves every copy of its key alone."""
-
-    def as_operation(self, operation: Operation) -> Self:
-        """Makes it something other than a plain Set. The flags are fields, for a Set's speed."""
-        self.operation = operation
-        self.is_atomic = operation in ("add", "increment", "touch", "delete")
-        self.is_authoritative = self.is_atomic or operation == "authoritative_set"
-        self.is_conditional = self.is_atomic or operation == "reader_set"
-        return self
+    is_applied: bool = False
+    """What its caller is told: the origin took it or, with no origin, the cache did."""
+    token: Token | None = None
+    """None if nothing changed."""
 
     def invalidation(self, namespace: str) -> Invalidation:
         """What the write means to every other copy of its key."""
         versions = {self.key: self.record.version} if self.record.version else {}
-        source = "api" if self.operation == "delete" else "set"
+        source = "api" if self.mode is Mode.DELETE else "set"
         return Invalidation(namespace, (self.key,), source=source, versions=versions)
 
 

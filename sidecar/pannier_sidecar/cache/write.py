@@ -15,7 +15,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from pannier_sidecar.cache.absences import Refusal
 from pannier_sidecar.cache.model import ANY_TAG, STOPPING, CacheError, Code, Record
@@ -24,6 +23,7 @@ from pannier_sidecar.cache.ports import (
     Fleet,
     Invalidation,
     Lease,
+    Mode,
     Outdated,
     Sink,
     Token,
@@ -38,14 +38,7 @@ from pannier_sidecar.tasks import TaskGroup
 _SET_BYTES, _COPIES = 4 << 10, 3
 
 
-class SetResult(NamedTuple):
-    is_applied: bool
-    token: Token | None
-    """None if nothing changed."""
-
-
-OnEnd = Callable[[SetResult | CacheError], None]
-_UNCHANGED = SetResult(False, None)
+OnEnd = Callable[[Write], None]
 
 
 class Sets:
@@ -60,10 +53,13 @@ class Sets:
         return sink in self._sinks_in_use
 
     def write(self, write: Write, now: float, on_end: OnEnd) -> None:
-        """Raises CacheError if it cannot begin. It goes on to its end if its caller gives up."""
+        """Carries the write out, even if its caller gives up, and calls `on_end` with its results.
+
+        Raises CacheError if it cannot begin.
+        """
         store, sink = self._store, self._store.sink
         key, record = write.key, write.record
-        if store.origin is not None and write.is_authoritative:
+        if store.origin is not None and write.mode.is_authoritative:
             message = f"namespace {store.name} has an origin, and this call is for one with none"
             raise CacheError(Code.FAILED_PRECONDITION, message)
         if sink is None and store.origin is not None:
@@ -75,7 +71,7 @@ class Sets:
             store, key, record.version
         ):
             store.absences.note_record(key, "below_min_version", record, now)
-            on_end(_UNCHANGED)
+            on_end(write)
             return
         size = _SET_BYTES + _COPIES * len(record.value or b"")
         if not store.waiting_bytes.take(size):
@@ -86,7 +82,7 @@ class Sets:
             logged.add_done_callback(partial(self._on_logged, write, size, on_end))
         else:
             self._sinks_in_use.append(sink)
-            self._tasks.spawn(self._set_at_origin(sink, key, record, size, on_end))
+            self._tasks.spawn(self._set_at_origin(sink, write, size, on_end))
 
     def close(self) -> None:
         self._late_writes.close()
@@ -95,56 +91,59 @@ class Sets:
         self, write: Write, size: int, on_end: OnEnd, logged: asyncio.Future[Token]
     ) -> None:
         self._store.waiting_bytes.give_back(size)
-        if isinstance(error := logged.exception() or write.failure, CacheError):
-            on_end(error)
-            return
-        note_outcome(self._store, write)
-        # A Touch that lengthens a TTL ends no copy, but it still answers with a token.
-        if write.outcome == "unchanged" and not (write.existed and write.operation == "touch"):
-            on_end(_UNCHANGED)
-        else:
-            on_end(SetResult(write.outcome == "stored", logged.result()))
+        if isinstance(error := logged.exception(), CacheError):
+            write.failure = error
+        if write.failure is None:
+            note_outcome(self._store, write)
+            # A Touch that lengthens a TTL ends no copy, but it still answers with a token.
+            if write.outcome != "unchanged" or (write.existed and write.mode is Mode.TOUCH):
+                write.is_applied, write.token = write.outcome == "stored", logged.result()
+        on_end(write)
 
-    async def _set_at_origin(
-        self, sink: Sink, key: str, record: Record, size: int, on_end: OnEnd
-    ) -> None:
+    async def _set_at_origin(self, sink: Sink, write: Write, size: int, on_end: OnEnd) -> None:
         store = self._store
-        result: SetResult | CacheError = STOPPING
+        failure: CacheError | None = STOPPING
         try:
             if store.settings.write_mode == "behind":
                 # The queue itself keeps note of the keys that are still to be invalidated.
-                result = await self._write_around(sink, key, record)
+                write.token = await self._write_around(sink, write)
             else:
                 is_through = store.settings.write_mode == "through"
-                write = self._write_through if is_through else self._write_around
-                async with self._fleet.writing(store.name, key, self._late_writes.horizon):
-                    result = await write(sink, key, record)
+                carry_out = self._write_through if is_through else self._write_around
+                async with self._fleet.writing(store.name, write.key, self._late_writes.horizon):
+                    write.token = await carry_out(sink, write)
+            failure = None
         except Outdated:
-            result = _UNCHANGED
+            failure = None
         except CacheError as error:
-            result = error
+            failure = error
         finally:
             self._sinks_in_use.remove(sink)
             store.waiting_bytes.give_back(size)
-            on_end(result)
+            write.is_applied, write.failure = write.token is not None, failure
+            on_end(write)
 
-    async def _write_around(self, sink: Sink, key: str, record: Record) -> SetResult:
+    async def _write_around(self, sink: Sink, write: Write) -> Token | None:
+        """Writes the origin, and invalidates the key. None if the key has a higher version."""
+        key, record = write.key, write.record
         if record.version and (l2 := self._store.l2) is not None:
             with suppress(Unavailable):
                 if await l2.preempt(key, 0, record.version) is None:
-                    return _UNCHANGED
+                    return None
         version = (await self._write_origin(sink, key, record)).version or record.version
-        return SetResult(True, await asyncio.shield(self._invalidate(key, version)))
+        return await asyncio.shield(self._invalidate(key, version))
 
-    async def _write_through(self, sink: Sink, key: str, record: Record) -> SetResult:
+    async def _write_through(self, sink: Sink, write: Write) -> Token | None:
+        """Writes the origin, and then the cache. None if the key has a higher version."""
+        key, record = write.key, write.record
         store, as_of, lease = self._store, self._store.trust.as_of, None
         if store.l2 is not None:
             try:
                 lease = await store.l2.preempt(key, store.context.new_load_id(), record.version)
             except Unavailable:
-                return await self._write_around(sink, key, record)
+                return await self._write_around(sink, write)
             if lease is None:
-                return _UNCHANGED
+                return None
         renewing = asyncio.create_task(self._keep_renewing(lease))
         try:
             version, tags = await self._write_origin(sink, key, record)
@@ -154,10 +153,11 @@ class Sets:
         record = replace(record, version=version or record.version, tags=tuple(dict.fromkeys(tags)))
         # A reload may have given the key another meaning meanwhile.
         record.no_store |= store.sink is not sink or store.broken_limit(record) is not None
-        write = Write(key, store.with_own_tags(key, record), as_of, lease)
+        write.record, write.as_of, write.lease = store.with_own_tags(key, record), as_of, lease
+        write.mode = Mode.THROUGH if lease else Mode.WRITER if as_of else Mode.PLAIN
         token = await asyncio.shield(self._fleet.write(store.name, write))
         note_outcome(store, write)
-        return SetResult(True, token)
+        return token
 
     async def _write_origin(self, sink: Sink, key: str, record: Record) -> Written:
         try:
@@ -216,11 +216,11 @@ def was_deleted_since_miss(store: Store, write: Write, now: float) -> bool:
 
 
 def may_store(store: Store, write: Write, now: float) -> bool:
-    """If not, the value may have been read before its source last changed."""
+    """Whether the write meets its mode's condition, by all that this sidecar has heard."""
     key, record = write.key, write.record
     if record.no_store or (write.lease is None and is_outdated(store, key, record.version, now)):
         return False
-    if write.operation == "authoritative_set":
+    if write.mode is Mode.AUTHORITATIVE:
         return not was_deleted_since_miss(store, write, now)
     if write.lease is not None:
         # Redis knows best whether the key has changed: that would have ended the lease.
@@ -242,7 +242,7 @@ def note_outcome(store: Store, write: Write) -> None:
     if not (write.existed or record.no_store) and was_deleted_since_miss(store, write, now):
         store.stats.not_cached["deleted_since_miss"] += 1
         absences.note_refusal(key, "deleted_since_miss", "", now)
-    elif not write.is_atomic:
+    elif not write.mode.is_atomic:
         absences.note_tags(key, record.tags, write.as_of)
         absences.note_record(key, _why_not_stored(store, write, now), record, now)
 
@@ -254,7 +254,7 @@ def _why_not_stored(store: Store, write: Write, now: float) -> Refusal:
     if record.no_store:
         return "no_store"
     # A write that always invalidates is left undone only for its version, which Redis may know.
-    is_undone = write.outcome == "unchanged" and not write.is_conditional
+    is_undone = write.outcome == "unchanged" and not write.mode.is_conditional
     if is_undone or is_outdated(store, write.key, record.version, now):
         return "below_min_version"
     if store.freshness.ttl(record) <= 0:

@@ -7,10 +7,17 @@ from google.protobuf.message import Message
 
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.freshness import MAX_TTL
-from pannier_sidecar.cache.model import CacheError, Record
+from pannier_sidecar.cache.model import Record
 from pannier_sidecar.cache.namespace import Cache
-from pannier_sidecar.cache.ports import NAMES_PER_TURN, Fleet, Invalidation, Receipt, Token, Write
-from pannier_sidecar.cache.write import SetResult
+from pannier_sidecar.cache.ports import (
+    NAMES_PER_TURN,
+    Fleet,
+    Invalidation,
+    Mode,
+    Receipt,
+    Token,
+    Write,
+)
 from pannier_sidecar.rpc import requests
 from pannier_sidecar.rpc.handlers import continue_after, fail
 from pannier_sidecar.rpc.reuse import Grants
@@ -29,35 +36,35 @@ class Writes:
 
     def set(self, request: pb.SetRequest, now: float, responder: Responder) -> None:
         as_of, is_authoritative = request.as_of, request.authoritative
-        write = Write(request.key, _record_in(request, is_original=is_authoritative), as_of)
+        write = Write(request.key, _record_in(request, is_original=is_authoritative))
         if is_authoritative:
             if as_of:
                 raise requests.invalid("an authoritative Set has no as_of")
-            write.as_operation("authoritative_set").missed_at = request.missed_at
+            write.mode, write.missed_at = Mode.AUTHORITATIVE, request.missed_at
         elif request.missed_at:
             raise requests.invalid("missed_at is for an authoritative Set; any other takes as_of")
-        elif as_of and not request.from_writer:
-            write.as_operation("reader_set")
+        elif as_of:
+            write.mode, write.as_of = Mode.WRITER if request.from_writer else Mode.READER, as_of
         self._write(request.namespace, write, now, responder)
 
     def add(self, request: pb.AddRequest, now: float, responder: Responder) -> None:
         record = _record_in(request, is_original=True)
         if record.version or record.no_store:
             raise requests.invalid("an Add's record has no version and no no_store")
-        write = Write(request.key, record, missed_at=request.missed_at).as_operation("add")
+        write = Write(request.key, record, Mode.ADD, missed_at=request.missed_at)
         self._write(request.namespace, write, now, responder)
 
     def increment(self, request: pb.IncrementRequest, now: float, responder: Responder) -> None:
         record = _exact(b"%d" % request.delta, requests.ttl_of(request), may_create=request.create)
-        write = Write(request.key, record, delta=request.delta).as_operation("increment")
+        write = Write(request.key, record, Mode.INCREMENT, delta=request.delta)
         self._write(request.namespace, write, now, responder)
 
     def touch(self, request: pb.TouchRequest, now: float, responder: Responder) -> None:
-        write = Write(request.key, _exact(b"", requests.ttl_of(request))).as_operation("touch")
+        write = Write(request.key, _exact(b"", requests.ttl_of(request)), Mode.TOUCH)
         self._write(request.namespace, write, now, responder)
 
     def delete(self, request: pb.DeleteRequest, now: float, responder: Responder) -> None:
-        write = Write(request.key, _exact(b"", None)).as_operation("delete")
+        write = Write(request.key, _exact(b"", None), Mode.DELETE)
         self._write(request.namespace, write, now, responder)
 
     def invalidate(self, request: pb.InvalidateRequest, now: float, responder: Responder) -> None:
@@ -89,7 +96,7 @@ class Writes:
             namespace.store.stats.not_cached[limit] += 1
             namespace.store.absences.note_record(write.key, limit, write.record, now)
             raise requests.past_limit("the record", limit, namespace.store.limits)
-        namespace.sets.write(write, now, partial(_on_written, responder, write))
+        namespace.sets.write(write, now, partial(_on_written, responder))
 
     async def _invalidate_in_steps(self, invalidation: Invalidation, is_purge: bool) -> Receipt:
         await self._grants.opened.wait()
@@ -115,14 +122,14 @@ def _exact(value: bytes, ttl: float | None, *, may_create: bool = False) -> Reco
 
 
 def _atomic_reply(write: Write, token: str) -> Message:
-    match write.operation:
-        case "add":
+    match write.mode:
+        case Mode.ADD:
             return pb.AddResponse(added=write.outcome == "stored", consistency_token=token)
-        case "increment":
+        case Mode.INCREMENT:
             return pb.IncrementResponse(
                 existed=write.existed, value=write.count, consistency_token=token
             )
-        case "touch":
+        case Mode.TOUCH:
             return pb.TouchResponse(
                 existed=write.existed,
                 consistency_token=token,
@@ -131,13 +138,13 @@ def _atomic_reply(write: Write, token: str) -> Message:
     return pb.DeleteResponse(existed=write.existed, consistency_token=token)
 
 
-def _on_written(responder: Responder, write: Write, result: SetResult | CacheError) -> None:
-    if isinstance(result, CacheError):
-        fail(responder, result)
-    elif write.is_atomic:
-        responder.send(frame(_atomic_reply(write, str(result.token or "")).SerializeToString()))
+def _on_written(responder: Responder, write: Write) -> None:
+    if write.failure is not None:
+        fail(responder, write.failure)
+    elif write.mode.is_atomic:
+        responder.send(frame(_atomic_reply(write, str(write.token or "")).SerializeToString()))
     else:
-        responder.send(_set_reply(*result))
+        responder.send(_set_reply(write.is_applied, write.token))
 
 
 def _on_logged(responder: Responder, logged: asyncio.Future[Token]) -> None:

@@ -22,7 +22,7 @@ from zlib import crc32
 from pannier_sidecar.cache.alone import NOT_A_COUNTER, OVERFLOW
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.namespace import Cache
-from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation, Outcome, Unavailable, Write
+from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation, Mode, Outcome, Unavailable, Write
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.cache.write import may_store, was_deleted_since_miss
 from pannier_sidecar.config.redis_settings import RedisSettings
@@ -204,7 +204,7 @@ class Appender:
         if (namespace := self._cache.namespaces.get(name)) is None:
             return None
         for write in filter(None, (each.write for each in part.writes)):
-            is_copy = write.outcome == "stored" and not (write.is_authoritative or write.lease)
+            is_copy = write.outcome == "stored" and not (write.mode.is_authoritative or write.lease)
             if is_copy and not may_store(namespace.store, write, now):
                 write.outcome = "invalidated"
                 keys.append(write.key)
@@ -277,7 +277,7 @@ def _after_refusal(part: Part, refused: list[Submission], refusal: Refused) -> P
         write = submission.write
         assert write is not None
         write.outcome = "invalidated" if part.has_begun else "unchanged"
-        if write.is_authoritative:
+        if write.mode.is_authoritative:
             write.failure = _FULL if _is_full(refusal) else refusal
             change.spared_from = COPIES_ONLY
     return Part(change, nonce=part.nonce) if part.has_begun else None
@@ -344,13 +344,13 @@ class WriteScripts:
         self._layouts = layouts
 
     def call_for(self, part: Part) -> ScriptCall:
-        """Send it at once: the outcomes of the part's writes count as unknown from here on."""
+        """The script and arguments for a part's writes, whose outcomes are unknown from here on."""
         name, first = part.invalidation.namespace, part.writes[0].write
         assert first is not None
         layout, namespace = self._layouts[name], self._cache.namespaces.get(name)
         store = None if namespace is None else namespace.store
         epoch, now = self._follower.epoch, self._context.clock()
-        arguments_of = self._for_atomic if first.is_atomic else self._for_set
+        arguments_of = self._for_atomic if first.mode.is_atomic else self._for_set
         each = []
         for submission in part.writes:
             assert submission.write is not None and submission.layout is not None
@@ -362,9 +362,9 @@ class WriteScripts:
                 part.has_tagged_originals = True
             each.append(arguments_of(submission, submission.write, target, layout, epoch, now))
         common = layout.schema, epoch, layout.version_ms, layout.hold_off_ms
-        if not first.is_atomic:
+        if not first.mode.is_atomic:
             return ScriptCall(SETS, common, each)
-        return ScriptCall(DELETES if first.operation == "delete" else ATOMICS, common, each)
+        return ScriptCall(DELETES if first.mode is Mode.DELETE else ATOMICS, common, each)
 
     def _for_set(
         self,
@@ -375,21 +375,19 @@ class WriteScripts:
         epoch: str,
         now: float,
     ) -> Arguments:
-        key, record, lease = write.key, write.record, write.lease
-        is_reader, last_entry = write.operation == "reader_set", submission.known
+        """A Set's arguments. One that is already known to fail its condition has no value."""
+        key, record, mode, lease = write.key, write.record, write.mode, write.lease
+        last_entry = submission.known
         # An entry that the log does not have yet is later than any moment.
         is_overtaken = last_entry and last_entry.decode() not in self._follower.recent
         is_old = is_overtaken or (lease is not None and lease.epoch != epoch)
         if store is None or is_old or not may_store(store, write, now):
-            condition = "lease" if lease else "skip" if is_reader else "never"
-            return condition, 0, 0, 0, 0, b"", record.version, b""
+            return mode, 0, 0, 0, 0, b"", record.version, b""
         since = position = write.as_of
-        if lease or write.as_of:
-            condition = "lease" if lease else "reader" if is_reader else "as of"
-        elif write.operation == "authoritative_set":
-            condition, position = "missed" if write.missed_at else "always", store.trust.position
-        else:
-            condition, since = "plain", store.recent.last_change(key)
+        if mode is Mode.AUTHORITATIVE:
+            since, position = write.missed_at, store.trust.position
+        elif mode is Mode.PLAIN:
+            since = store.recent.last_change(key)
             # A tag's mark that has yet to arrive would have held it off, so it must kill its value.
             heard = self._follower.applied.position
             position = heard if layout.hold_off_ms else store.trust.position
@@ -399,7 +397,7 @@ class WriteScripts:
         keep = ttl if record.must_revalidate else ttl + store.freshness.stale_window
         data = layout.encode(epoch, key, record, load_id, position, 0)
         times = round(ttl * 1000), round(keep * 1000)
-        return condition, since, load_id, *times, data, record.version, last_entry
+        return mode, since, load_id, *times, data, record.version, last_entry
 
     def _for_atomic(
         self,
@@ -414,7 +412,7 @@ class WriteScripts:
         if store is None or now >= trust.until:
             reason = "this sidecar is behind the log" if store else "the namespace has changed"
             write.failure = Unavailable(f"{reason}, so nothing was done")
-            return "skip", 0, 0, b"", 0, 0, b"", 0, 0
+            return write.mode, 0, 0, 0, b"", 0, 0, b"", 0, 0
         ttl, load_id, data = store.freshness.ttl(record), self._context.new_load_id(), b""
         store.freshness.note_ttl(ttl)
         if not (record.no_store or was_deleted_since_miss(store, write, now)):
@@ -424,8 +422,7 @@ class WriteScripts:
         tags, marks = submission.known_tags, store.marks
         originals_from = max(marks.alive_from(tags, is_original=True), submission.tags_alive_from)
         judged = submission.known, marks.alive_from(tags, is_original=False), originals_from
-        operation = "add after a miss" if write.missed_at else write.operation
-        return operation, *new, write.delta, name_crc, *judged
+        return write.mode, write.missed_at, *new, write.delta, name_crc, *judged
 
 
 def note_replies(submissions: list[Submission], replies: list[Any]) -> None:

@@ -80,8 +80,9 @@ def parts_of(batch: Sequence[Submission]) -> list[Part]:
             group = change.namespace, change.source, change.relayed, change.spared_from
             groups.setdefault((*group, submission.needs), []).append(change)
         else:
-            kind = change.namespace, change.source, write.is_authoritative
-            writes.setdefault((*kind, write.is_conditional, write.is_atomic), []).append(submission)
+            kind = change.namespace, change.source, write.mode.is_authoritative
+            group_of_writes = *kind, write.mode.is_conditional, write.mode.is_atomic
+            writes.setdefault(group_of_writes, []).append(submission)
     parts = [
         Part(merged, [], needs)
         for (*_, needs), changes in groups.items()

@@ -73,9 +73,9 @@ class Writer:
         self, invalidation: Invalidation, write: Write | None = None
     ) -> asyncio.Future[Token]:
         """Returns the outcome of the first attempt. Others wait for it too, so shield it."""
-        if write is None or not write.is_conditional:
+        if write is None or not write.mode.is_conditional:
             self._cache.begin(invalidation)
-        if write is not None and self._backlog and write.is_authoritative:
+        if write is not None and self._backlog and write.mode.is_authoritative:
             # An earlier invalidation that landed later would undo it.
             self._enqueue_retries((invalidation.namespace, write.key))
         layout = None if write is None else self._layouts.get(invalidation.namespace)
@@ -151,7 +151,7 @@ class Writer:
     def _enqueue(self, submission: Submission) -> asyncio.Future[Token]:
         change = submission.invalidation
         self._queue.append(submission)
-        if submission.write is None or not submission.write.is_conditional:
+        if submission.write is None or not submission.write.mode.is_conditional:
             for key in (*change.keys, _EVERY_KEY) if change.all else change.keys:
                 self._last_change[change.namespace, key] = submission
         self._has_work.set()
@@ -201,7 +201,7 @@ class Writer:
             session = self._connections.session()
         except Unavailable:
             session = await self._connections.sync()
-        dated = [e for e in batch if e.write and (e.write.as_of or e.write.is_authoritative)]
+        dated = [e for e in batch if e.write and (e.write.as_of or e.write.mode.is_authoritative)]
         if any(self._must_sync(submission, session, now) for submission in dated):
             session, synced_at = await self._connections.sync(), now
         if tagged := [submission for submission in dated if submission.known_tags]:
@@ -212,7 +212,9 @@ class Writer:
         appended, failures = await self._appender.run(session, parts, synced_at)
         if follower.restarts != restarts or any(each.epoch != epoch for each in appended):
             # The positions belong to a log that this sidecar does not follow, or no longer does.
-            if any(e.write and e.write.is_authoritative and _may_have_run(e.write) for e in batch):
+            if any(
+                e.write and e.write.mode.is_authoritative and _may_have_run(e.write) for e in batch
+            ):
                 raise Unavailable("the log began anew meanwhile")
             await self._connections.sync()
             return await self._write(batch)
@@ -266,17 +268,17 @@ class Writer:
         write, message = submission.write, ""
         if write is not None:
             rest = replace(rest, source="set", spared_from=COPIES_ONLY)
-            if write.is_authoritative and write.outcome == "unknown" and self._is_sharded:
+            if write.mode.is_authoritative and write.outcome == "unknown" and self._is_sharded:
                 until = self._cache.context.clock() + LATE_WRITE_SECONDS
                 self._may_yet_land[rest.namespace, write.key] = until
-            if write.is_conditional or write.is_authoritative:
+            if write.mode.is_conditional or write.mode.is_authoritative:
                 verdict = "may have been" if _may_have_run(write) else "was not"
                 _fail(submission.logged, f"the call {verdict} carried out: {failure.message}")
-            if write.is_conditional:
+            if write.mode.is_conditional:
                 if not _may_have_run(write):
                     return
                 self._cache.begin(rest)
-                needs = "entry" if write.is_atomic else needs
+                needs = "entry" if write.mode.is_atomic else needs
             self._cache.recall(rest, self._cache.context.trust.position + 1, 0)
         if submission.is_retry or self._backlog.has_room_for(rest, needs):
             self._backlog.add(rest, needs)

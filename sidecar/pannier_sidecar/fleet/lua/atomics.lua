@@ -57,18 +57,19 @@ local function increment(key, value, delta, name_crc)
   return STORED, checksum_of(number, head_crc) .. head .. number, number
 end
 
--- From ARGV[at]: schema, epoch, version_ms and hold_off_ms, then nine for each key.
--- `record` is what an absent key is given; an empty one leaves it absent.
+-- From ARGV[at]: schema, epoch, version_ms and hold_off_ms, then ten for each key.
+-- `record` is what an absent key is given; an empty one leaves it absent. A write with no load ID
+-- is one that the sidecar has refused.
 local function write_values(first_key, at, unheard)
   local schema, epoch, version_ms, hold_off_ms = unpack(ARGV, at, at + 3)
 
-  local function write(key, operation, load_id, ttl_ms, record, delta, name_crc, ...)
-    if operation == 'skip' then
+  local function write(key, mode, missed_at, load_id, ttl_ms, record, delta, name_crc, ...)
+    if load_id == '0' then
       return UNCHANGED
     end
     local fields = get_lasting_fields(key, '1m' .. schema, '1v' .. schema)
     if must_catch_up(unheard, record, epoch, fields[6])
-      or (operation == 'add after a miss' and unheard.must_hear[key]) then
+      or (missed_at ~= '0' and unheard.must_hear[key]) then
       return RETRY
     end
     local value, retry = find_value(fields, epoch, tonumber(name_crc), ...)
@@ -79,13 +80,13 @@ local function write_values(first_key, at, unheard)
 
     if retry then
       return retry
-    elseif operation == 'delete' then
+    elseif mode == 'delete' then
       change.hold_off_ms = tonumber(hold_off_ms)
       replace(key, fields, change, {}, now)
       return {INVALIDATED, value and 1 or 0}
-    elseif value and string.sub(operation, 1, 3) == 'add' then
+    elseif value and mode == 'add' then
       return {UNCHANGED, 1}
-    elseif value and operation == 'touch' then
+    elseif value and mode == 'touch' then
       local fresh_until = now + ttl_ms
       local keep_until = fresh_until + value.keep_until - value.fresh_until
       local meta = format_meta(epoch, value.record, value.load_id, value.loaded_at, fresh_until, keep_until)
@@ -112,8 +113,8 @@ local function write_values(first_key, at, unheard)
 
   local replies = {}
   for index = first_key, #KEYS do
-    local own = at + 4 + 9 * (index - first_key)
-    replies[#replies + 1] = write(KEYS[index], unpack(ARGV, own, own + 8))
+    local own = at + 4 + 10 * (index - first_key)
+    replies[#replies + 1] = write(KEYS[index], unpack(ARGV, own, own + 9))
   end
   return replies
 end

@@ -1,8 +1,6 @@
--- Carries out Sets. Each has a condition, which the sidecar has checked as far as it can:
---   plain    no Invalidate holds it off           as of    nothing changed the key after `since`
---   lease    its lease is still held              reader   the same, or else it changes nothing
---   always   none                                 never    it only invalidates
---   skip     it changes nothing                   missed   the sidecar has heard the key's deletes
+-- Carries out Sets. `Mode` in cache/ports.py says what condition each mode has. The sidecar has
+-- checked it as far as it can, and sends a Set that failed it with an empty record.
+-- `since` is the position after which a change of the key counts against the Set.
 
 -- Whether an Invalidate deleted the key after a log position, by this server's clock.
 local function was_deleted_after(fields, position, hold_off_ms)
@@ -11,20 +9,20 @@ local function was_deleted_after(fields, position, hold_off_ms)
 end
 
 -- Returns whether to store. The second result is a reply that sends the Set back to the sidecar.
-local function check(key, fields, unheard, epoch, hold_off_ms, condition, since, load_id, record, known)
-  if condition == 'plain' then
+local function check(key, fields, unheard, epoch, hold_off_ms, mode, since, load_id, record, known)
+  if record == '' then
+    return false
+  elseif mode == 'plain' then
     return not (was_deleted_after(fields, since, hold_off_ms)
       or (unheard.invalidated[key] and hold_off_ms ~= '0'))
-  elseif condition == 'lease' then
+  elseif mode == 'through' then
     local _, holder, _, _, expires_at = parse_lease(fields[6])
     return holder == load_id and now < tonumber(expires_at)
-  elseif condition == 'never' or condition == 'skip' then
-    return false
   elseif must_catch_up(unheard, record, epoch, fields[7]) then
     return false, RETRY
-  elseif condition == 'missed' and unheard.must_hear[key] then
+  elseif mode == 'authoritative' and since ~= '0' and unheard.must_hear[key] then
     return false, RETRY
-  elseif condition == 'always' or condition == 'missed' then
+  elseif mode == 'authoritative' then
     return true
   elseif not entry_nonce then
     return not unheard.is_partial and (unheard.changed_at[key] or 0) <= tonumber(since)
@@ -44,16 +42,15 @@ local function write_values(first_key, at, unheard)
   local replies = {}
   for index = first_key, #KEYS do
     local key, own = KEYS[index], at + 4 + 8 * (index - first_key)
-    local condition, since, load_id, fresh_ms, keep_ms, record, version, known = unpack(ARGV, own, own + 7)
+    local mode, since, load_id, fresh_ms, keep_ms, record, version, known = unpack(ARGV, own, own + 7)
     local fields = get_lasting_fields(key, '1l' .. schema, '1m' .. schema)
     local may_store, reply =
-      check(key, fields, unheard, epoch, hold_off_ms, condition, since, load_id, record, known)
+      check(key, fields, unheard, epoch, hold_off_ms, mode, since, load_id, record, known)
     if version ~= '0' and unheard.versioned[key] and not (fields[1] or fields[2]) then
       reply = RETRY -- The key was evicted, along with a version that the sidecar has yet to hear.
     end
 
-    local is_reader = condition == 'reader' or condition == 'skip'
-    if (condition ~= 'lease' and is_outdated(fields, version)) or (is_reader and not may_store) then
+    if (mode ~= 'through' and is_outdated(fields, version)) or (mode == 'reader' and not may_store) then
       reply = reply or UNCHANGED
     elseif not reply then
       local kept, keep_until = {}, now
