@@ -54,7 +54,7 @@ class RedisFleet(Fleet):
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
         replica = [self._replica.run()] if self._reads_replicas else []
         writer = self.writer
-        writing = writer.run(), writer.retry_on_rejoining(), writer.announce_late_writes()
+        writing = writer.run(), writer.retry(), writer.announce_late_writes()
         return [self.connections.run(), *writing, self._origin_writes.run(), *replica]
 
     def l2(self, namespace: str, settings: NamespaceSettings) -> RedisL2:

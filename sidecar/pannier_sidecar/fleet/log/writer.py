@@ -8,6 +8,7 @@ is only logged, in case it was carried out.
 
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
@@ -61,8 +62,8 @@ class Writer:
         self._may_yet_land: dict[tuple[str, str], float] = {}
         """By namespace and key: until when a write may reach a shard, with no entry to say so."""
         self._has_work = asyncio.Event()
+        self._has_failed = asyncio.Event()
         self._backoff = Backoff()
-        self._retry: asyncio.TimerHandle | None = None
 
     @property
     def pending(self) -> int:
@@ -72,7 +73,7 @@ class Writer:
     def submit(
         self, invalidation: Invalidation, write: Write | None = None
     ) -> asyncio.Future[Token]:
-        """Returns the outcome of the first attempt. Others wait for it too, so shield it."""
+        """Queues a change. The future is its first attempt's, and is shared, so shield it."""
         if write is None or not write.mode.is_conditional:
             self._cache.begin(invalidation)
         if write is not None and self._backlog and write.mode.is_authoritative:
@@ -119,16 +120,21 @@ class Writer:
                 while self._queue:
                     await self._attempt()
         finally:
-            if self._retry is not None:
-                self._retry.cancel()
             for submission in (*self._sending, *self._queue):
                 _fail(submission.logged, "the sidecar is stopping")
 
-    async def retry_on_rejoining(self) -> None:
-        """Sends the backlog as soon as Redis is back, since reads of its keys go around Redis."""
-        session = None
-        while True:
-            session = await self._connections.next_session(after=session)
+    async def retry(self) -> None:
+        """Sends the backlog again after each failure: after a pause, or once Redis is back."""
+        connections = self._connections
+        while await self._has_failed.wait():
+            self._has_failed.clear()
+            if connections.is_connected:
+                # A new session ends the pause, since reads of the backlog's keys go around Redis.
+                rejoined = connections.next_session(after=await connections.next_session())
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(rejoined, self._backoff.pause())
+            # Retries alone do not hurry a reconnect, which is spread over the fleet on purpose.
+            await connections.next_session()
             self._enqueue_retries()
 
     async def announce_late_writes(self) -> None:
@@ -306,14 +312,8 @@ class Writer:
     def _plan_retry(self, *, at_once: bool) -> None:
         if at_once:
             self._enqueue_retries()
-        elif self._retry is None:
-            self._retry = self._loop.call_later(self._backoff.pause(), self._on_retry_due)
-
-    def _on_retry_due(self) -> None:
-        self._retry = None
-        # Retries alone do not hurry a reconnect, which is spread over the fleet on purpose.
-        if self._connections.is_connected:
-            self._enqueue_retries()
+        else:
+            self._has_failed.set()
 
     def _enqueue_retries(self, concerning: tuple[str, str] | None = None) -> None:
         for invalidation, needs in self._backlog.take(MAX_NAMES_PER_BATCH, concerning):
