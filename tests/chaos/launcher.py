@@ -75,10 +75,10 @@ def without_mark_check():
 
 def without_epoch_in_a_lease():
     """A slow load's value joins the epoch in which the load ends."""
-    from pannier_sidecar.fleet.l2 import RedisL2, Values
+    from pannier_sidecar.fleet.l2 import RedisL2
 
     rewrite(RedisL2.fill, "lease.epoch", "self._follower.epoch")
-    rewrite(Values._decode, "its_epoch == followed", "True")
+    rewrite(RedisL2._decode, "its_epoch == followed", "True")
 
 
 def without_reading_own_entries():

@@ -205,18 +205,10 @@ class Cache:
         for name, namespace in self.namespaces.items():
             namespace.restart(marks.get(name) or MarksSnapshot([]))
 
-    def adopt_marks(self, name: str, marks: MarksSnapshot) -> None:
-        """Gives a namespace that was just added the marks from before."""
-        self.namespaces[name].restart(marks)
-
     def recall(self, invalidation: Invalidation, position: int, age_seconds: float) -> None:
         """Remembers an invalidation that was not applied, such as one from before `restart`."""
         if namespace := self.namespaces.get(invalidation.namespace):
             namespace.recall(invalidation, position, self.context.clock() - age_seconds)
-
-    def remembers_from(self, position: int) -> None:
-        """Every entry after this position has been applied or recalled."""
-        self.context.trust.remembers_from = position
 
     def notify(self, name: str, key: str, notification: Notification) -> None:
         if namespace := self.namespaces.get(name):

@@ -12,7 +12,7 @@ from pannier_sidecar.cache.ports import Fleet, Invalidation, Receipt, Token, Una
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.redis_settings import RedisSettings
 from pannier_sidecar.config.settings import Settings
-from pannier_sidecar.fleet.l2 import RedisL2, Values
+from pannier_sidecar.fleet.l2 import RedisL2
 from pannier_sidecar.fleet.log.appender import Appender
 from pannier_sidecar.fleet.log.confirming import Purger, Tokens
 from pannier_sidecar.fleet.log.entries import new_nonce, slices
@@ -60,11 +60,9 @@ class RedisFleet(Fleet):
     def l2(self, namespace: str, settings: NamespaceSettings) -> RedisL2:
         context, keys = self.cache.context, self.topology.keys
         self._layouts[namespace] = layout = Layout(namespace, settings, keys)
-        values = Values(
-            layout, settings.l1_ttl, context, self.connections, self.follower, self._replica
-        )
+        inbox = keys.inbox(self.member)
         parts = self.connections, self.follower, self.writer
-        return RedisL2(namespace, settings, layout, values, context, keys.inbox(self.member), parts)
+        return RedisL2(namespace, settings, layout, self._replica, context, inbox, parts)
 
     def fleet_rate(self, namespace: str, rate: float) -> FleetRate:
         return FleetRate(

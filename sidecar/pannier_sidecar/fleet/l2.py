@@ -1,4 +1,8 @@
-"""Values and leases in Redis."""
+"""One namespace's values and leases in Redis.
+
+Values are read with a pipeline of HMGETs and one TIME, and no script. One script takes all the
+leases of a turn, and one ends them.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -31,30 +35,69 @@ from pannier_sidecar.fleet.redis.scripts import Script
 from pannier_sidecar.fleet.redis.topology import Replica
 from pannier_sidecar.tasks import TaskGroup
 
-# Reads one namespace's values from Redis: a pipeline of HMGETs and one TIME, with no script.
-
-
 Rows = asyncio.Future[list[Row | Unavailable]]
 Results = list[Entry | Unavailable | None]
 
 
-class Values:
+LEASE = Script("value", "lease")
+END_LEASE = Script("value", "end_lease")
+PREEMPT = Script("value", "writing", "preempt")
+GRANTED, LOADING, NEW_VALUE = 1, 2, 4
+
+# A waiter is notified, but asks again after this long in case that was lost or Redis has gone.
+LONGEST_WAIT = 1.0
+# One script must not hold Redis up for more than a few milliseconds.
+MAX_ENDINGS, MAX_ENDING_BYTES = 256, 1 << 20
+# An origin can outrun Redis, and each value is copied several times on its way there.
+MAX_FILLING_BYTES = 4 << 20
+_NO_VALUE = 0, 0, b"", 0
+
+
+@dataclass(slots=True)
+class _Endings:
+    lost: Lost
+    names: list[str] = field(default_factory=list)
+    arguments: list[tuple[Argument, ...]] = field(default_factory=list)
+    """For each name: the load's ID, the action, and what a fill needs."""
+    size: int = 0
+
+
+class RedisL2(L2):
     def __init__(
         self,
+        namespace: str,
+        settings: NamespaceSettings,
         layout: Layout,
-        l1_ttl: float,
-        context: Context,
-        connections: ConnectionManager,
-        follower: Follower,
         replica: Replica,
+        context: Context,
+        inbox: str,
+        parts: tuple[ConnectionManager, Follower, Writer],
     ) -> None:
+        self._namespace = namespace
         self._layout = layout
-        self._l1_ttl = l1_ttl
-        self._context = context
-        self._connections = connections
-        self._follower = follower
+        self._l1_ttl = settings.l1_ttl
         self._replica = replica
+        self._context = context
+        self._inbox = inbox
+        self._clock = context.clock
+        self._trust = context.trust
+        self._connections, self._follower, self._writer = parts
+        # A load of the origin ends by its timeout, so only an application's is ever taken over.
+        takeover = max(settings.lease_takeover, settings.lease_ttl) if not settings.origin else 0
+        interval_ms, takeover_ms = int(settings.min_reload_interval * 1000), int(takeover * 1000)
+        self._times = layout.lease_ms, interval_ms, layout.version_ms, takeover_ms
+        self._loop = asyncio.get_running_loop()
+        self._endings: _Endings | None = None
+        self._filling_bytes = 0
+        self._pending_releases: list[tuple[str, Argument]] = []
         self._tasks = TaskGroup()
+
+    @property
+    def is_congested(self) -> bool:
+        return self._filling_bytes > MAX_FILLING_BYTES
+
+    def pending_writes(self, keys: Sequence[str]) -> Mapping[str, asyncio.Future[Any]]:
+        return self._writer.pending_writes(self._namespace, keys)
 
     def read(
         self, keys: Sequence[str], on_read: OnRead, *, may_use_replica: bool, may_wait: bool = True
@@ -166,71 +209,6 @@ class Values:
             return None
         self._follower.must_beat.set()
         return Unavailable("this sidecar has yet to hear of the value's epoch")
-
-
-# One namespace's leases in Redis: one script takes a turn's leases, and one ends them.
-
-
-LEASE = Script("value", "lease")
-END_LEASE = Script("value", "end_lease")
-PREEMPT = Script("value", "writing", "preempt")
-GRANTED, LOADING, NEW_VALUE = 1, 2, 4
-
-# A waiter is notified, but asks again after this long in case that was lost or Redis has gone.
-LONGEST_WAIT = 1.0
-# One script must not hold Redis up for more than a few milliseconds.
-MAX_ENDINGS, MAX_ENDING_BYTES = 256, 1 << 20
-# An origin can outrun Redis, and each value is copied several times on its way there.
-MAX_FILLING_BYTES = 4 << 20
-_NO_VALUE = 0, 0, b"", 0
-
-
-@dataclass(slots=True)
-class _Endings:
-    lost: Lost
-    names: list[str] = field(default_factory=list)
-    arguments: list[tuple[Argument, ...]] = field(default_factory=list)
-    """For each name: the load's ID, the action, and what a fill needs."""
-    size: int = 0
-
-
-class RedisL2(L2):
-    def __init__(
-        self,
-        namespace: str,
-        settings: NamespaceSettings,
-        layout: Layout,
-        values: Values,
-        context: Context,
-        inbox: str,
-        parts: tuple[ConnectionManager, Follower, Writer],
-    ) -> None:
-        self._namespace = namespace
-        self._layout = layout
-        self._values = values
-        self._inbox = inbox
-        self._clock = context.clock
-        self._trust = context.trust
-        self._connections, self._follower, self._writer = parts
-        # A load of the origin ends by its timeout, so only an application's is ever taken over.
-        takeover = max(settings.lease_takeover, settings.lease_ttl) if not settings.origin else 0
-        interval_ms, takeover_ms = int(settings.min_reload_interval * 1000), int(takeover * 1000)
-        self._times = layout.lease_ms, interval_ms, layout.version_ms, takeover_ms
-        self._loop = asyncio.get_running_loop()
-        self._endings: _Endings | None = None
-        self._filling_bytes = 0
-        self._pending_releases: list[tuple[str, Argument]] = []
-        self._tasks = TaskGroup()
-
-    @property
-    def is_congested(self) -> bool:
-        return self._filling_bytes > MAX_FILLING_BYTES
-
-    def pending_writes(self, keys: Sequence[str]) -> Mapping[str, asyncio.Future[Any]]:
-        return self._writer.pending_writes(self._namespace, keys)
-
-    def read(self, keys: Sequence[str], on_read: OnRead, *, may_use_replica: bool) -> None:
-        self._values.read(keys, on_read, may_use_replica=may_use_replica)
 
     def read_marks(self, tags: Sequence[str]) -> asyncio.Future[int]:
         async def read() -> int:

@@ -194,7 +194,8 @@ class Repairer:
             return
         self._known_namespaces.update(names)
         for name in names:
-            cache.adopt_marks(name, snapshot.marks[name])
+            # A namespace that was just added gets the marks from before.
+            cache.namespaces[name].restart(snapshot.marks[name])
         for _ in snapshot.recall(cache):
             pass
         # These were applied while the snapshot was read, when the namespaces were not there yet.
@@ -290,7 +291,7 @@ class Snapshot:
                 age = cache.context.clock() - self.time_of(entry)
                 cache.recall(invalidation, entry.position, age)
             yield
-        cache.remembers_from(self.complete_after)
+        cache.context.trust.remembers_from = self.complete_after
 
 
 async def take_snapshot(
