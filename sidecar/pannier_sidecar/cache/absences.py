@@ -46,7 +46,7 @@ class RefusalNote(NamedTuple):
 Note = TypeVar("Note")
 
 
-class _Table(Generic[Note]):
+class _NoteTable(Generic[Note]):
     """Forgets its older half at once, so that a note costs no more than a dict's insert."""
 
     def __init__(self, most: int) -> None:
@@ -72,10 +72,10 @@ class Notes:
     """Each kind has its own table, so that a flood of one does not push out the others."""
 
     def __init__(self) -> None:
-        self.keys = _Table[Invalidated](KEY_NOTES)
-        self.tags = _Table[Invalidated](OTHER_NOTES)
-        self.sets = _Table[Invalidated](OTHER_NOTES)
-        self.refusals = _Table[RefusalNote](OTHER_NOTES)
+        self.keys = _NoteTable[Invalidated](KEY_NOTES)
+        self.tags = _NoteTable[Invalidated](OTHER_NOTES)
+        self.sets = _NoteTable[Invalidated](OTHER_NOTES)
+        self.refusals = _NoteTable[RefusalNote](OTHER_NOTES)
 
 
 class Absences:

@@ -48,7 +48,7 @@ _SOCKET_OPTIONS = {
 }
 
 
-class _Connection(asyncpg.Connection):  # type: ignore[misc]
+class _PooledConnection(asyncpg.Connection):  # type: ignore[misc]
     retires_at: float
 
     def is_retired(self) -> bool:
@@ -78,7 +78,7 @@ async def connect(login: PostgresLogin) -> asyncpg.Connection:
             password=read_password(login.password, login.password_file),
             timeout=timeout,
             statement_cache_size=0,
-            connection_class=_Connection,
+            connection_class=_PooledConnection,
         )
     except UnreadablePassword as error:
         raise outage(f"cannot log in to Postgres: {error}") from None
