@@ -39,7 +39,10 @@ class BatchCall(Call):
         room: float = inf,
         held_bytes: int = 0,
     ) -> None:
-        """`room` is the bytes of values that the reply can carry. Its caller holds `held_bytes`."""
+        """Starts a call for `key_count` keys.
+
+        `room` is the bytes of values that the reply can carry. Its caller holds `held_bytes`.
+        """
         super().__init__(
             store, options, now, deadline, key_count, key_count > MAX_KEYS_OF_A_SMALL_CALL
         )

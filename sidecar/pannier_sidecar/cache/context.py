@@ -35,7 +35,10 @@ class Share:
         self._shared = shared
 
     def take(self, amount: int, held: int = 0) -> bool:
-        """`held` is what the same call has taken before. A lone call may pass the limit."""
+        """Takes an amount of the limit, and returns whether there was room.
+
+        `held` is what the same call has taken before. A lone call may pass the limit.
+        """
         shared, is_new_user = self._shared, not self.used
         if shared.used + amount > shared.limit and shared.used > held:
             fair_share = max(shared.limit // (shared.users + is_new_user), 1)

@@ -94,11 +94,14 @@ class Call:
         return self.options.when_loading or self.store.settings.when_loading
 
     def begin_waiting(self) -> Answer | None:
-        """Returns a refusal if there is no memory for it."""
+        """Reserves the memory that waiting takes.
+
+        Returns a refusal if there is no memory for it.
+        """
         return None
 
     def take(self, key: str, answer: Answer) -> None:
-        """`unanswered` no longer counts the key."""
+        """Takes one key's answer. `unanswered` no longer counts the key."""
         raise NotImplementedError
 
     def abandon(self) -> list[tuple[str, bytes]]:
@@ -366,7 +369,10 @@ MAX_BATCH_KEYS = 256
 
 class Lane:
     def __init__(self, *, newest_first: bool) -> None:
-        """Under overload, the newest callers are the ones that are likely to be still waiting."""
+        """Starts an empty lane.
+
+        Under overload, the newest callers are the ones that are likely to be still waiting.
+        """
         self.queued: dict[Flight, None] = {}
         self._newest_first = newest_first
         self._window = FIRST_WINDOW

@@ -105,7 +105,10 @@ class ExpiringMap(BoundedMap[tuple[Value, float]]):
         return item[0] if item and now < item[1] else default
 
     def set(self, name: str, value: Value, since: float) -> None:
-        """Its `ttl` counts from `since`, which may be in the future."""
+        """Keeps a value under the name.
+
+        Its `ttl` counts from `since`, which may be in the future.
+        """
         self.put(name, (value, since + self.ttl))
 
     def prune(self, now: float) -> bool:

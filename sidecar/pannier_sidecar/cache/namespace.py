@@ -56,7 +56,10 @@ class Namespace:
         return reply
 
     def durations(self) -> dict[str, Durations]:
-        """A timed hit stands for those around it, so the count is exact and the shape a sample."""
+        """How long reads took, by where they were served from.
+
+        A timed hit stands for those around it, so the count is exact and the shape a sample.
+        """
         durations, hits = self.store.stats.durations, self._table.hits
         if hits > self._hits_in_durations:
             durations[Served.L1].add(self._hit_seconds, hits - self._hits_in_durations)

@@ -161,7 +161,7 @@ class L2(Protocol):
         """
 
     def lease(self, requests: Sequence[LeaseRequest], oldest: int, on_leased: OnLeased) -> None:
-        """Ignores leases that were granted before position `oldest`."""
+        """Asks for the keys' leases. Ignores leases that were granted before position `oldest`."""
 
     async def preempt(self, key: str, load_id: int, version: int) -> Lease | None:
         """Deletes the key's value and takes its lease, unless it has a higher version.
@@ -247,7 +247,10 @@ class Fleet(Protocol):
     def l2(self, namespace: str, settings: NamespaceSettings) -> L2 | None: ...
 
     def submit(self, invalidation: Invalidation) -> asyncio.Future[Token]:
-        """The future is shared, so shield it. After a failure, the invalidation is retried."""
+        """Applies an invalidation here, and sends it to the log.
+
+        The future is shared, so shield it. After a failure, the invalidation is retried.
+        """
 
     def write(self, namespace: str, write: Write) -> asyncio.Future[Token]:
         """Like `submit`, but it stores the value too if it may. It sets the write's results.
@@ -328,10 +331,13 @@ class Origin(Protocol):
         """Takes the loads of one turn of the loop. Closing the origin ends them as UNAVAILABLE."""
 
     def promote(self, load: Load) -> None:
-        """A live read waits for this background load."""
+        """Moves a load ahead of the background work. A live read waits for this background load."""
 
     def withdraw(self, load: Load) -> bool:
-        """No caller waits. True if it was still queued and is dropped; any other load lands."""
+        """Takes a load out of the queue.
+
+        No caller waits. True if it was still queued and is dropped; any other load lands.
+        """
 
     def pause_until(self, done: Future[Any]) -> None:
         """Starts no load meanwhile, since the last ones' values have yet to leave."""
@@ -341,7 +347,7 @@ class Origin(Protocol):
 
 
 async def load_one(origin: Origin, key: str, *, background: bool) -> Record:
-    """Raises CacheError. Cancelling it withdraws the load."""
+    """Loads one key from the origin. Raises CacheError. Cancelling it withdraws the load."""
     ended = Future[Record | CacheError]()
 
     def on_end(_: Load, result: Record | CacheError) -> None:
@@ -377,7 +383,7 @@ class Sink(Protocol):
     """Where a namespace's Set goes: an origin that can be written, or the write-behind queue."""
 
     async def write(self, key: str, record: Record) -> Written:
-        """Raises CacheError or Outdated."""
+        """Writes the record to the source. Raises CacheError or Outdated."""
 
 
 class Outdated(Exception):

@@ -13,7 +13,10 @@ class Renewals:
     def __init__(
         self, store: Store, flights: Collection[Flight], on_lost: Callable[[Attempt], None]
     ) -> None:
-        """`on_lost` gets a queued load whose lease has gone to another sidecar meanwhile."""
+        """Looks after the leases of those `flights` that are loading.
+
+        `on_lost` gets a queued load whose lease has gone to another sidecar meanwhile.
+        """
         self._store = store
         self._flights = flights
         self._on_lost = on_lost

@@ -180,7 +180,7 @@ class Store:
 
 
 def screen(store: Store, key: str, options: ReadOptions, now: float) -> Answer | None:
-    """None if the key may exist."""
+    """Answers a read of a key that cannot exist. None if the key may exist."""
     if _breaks_pattern(store, key) or _is_unlisted(store, key, options, now):
         store.stats.refused_keys += 1
         not_found = Entry(store.context.encode(None, 0), False, (), 0, 0, NEVER, 0, now, now)

@@ -185,7 +185,10 @@ class Marks:
                 self._pending_tags.pop(tag, None)
 
     def mark_everything(self, position: int, spared_from: int) -> bool:
-        """Returns whether the mark is new."""
+        """Marks the whole namespace as invalidated at this position.
+
+        Returns whether the mark is new.
+        """
         originals = min(spared_from or position, position)
         if position <= self.copies and originals <= self.originals:
             return False
@@ -194,7 +197,7 @@ class Marks:
         return True
 
     def mark_tags(self, tags: Iterable[str], position: int, now: float) -> list[str]:
-        """Returns the tags whose marks are new."""
+        """Marks the tags as invalidated at this position. Returns the tags whose marks are new."""
         marked = [tag for tag in tags if self._tags.items.get(tag, (0,))[0] < position]
         for tag in marked:
             self._tags.put(tag, (position, now))
@@ -326,7 +329,10 @@ class RecentChanges:
                 self._tags_held_until.set(tag, until, at)
 
     def last_change(self, key: str) -> int:
-        """No change of the key that this sidecar has heard is later than this position."""
+        """The position of the key's last change, or a later one.
+
+        No change of the key that this sidecar has heard is later than this position.
+        """
         if (change := self._keys.items.get(key)) is not None:
             return change.position
         return self._older.last_change(self._namespace, key)
@@ -351,7 +357,7 @@ class RecentChanges:
         return max(change.holds_off_until, self._all_held_until, *of_tags)
 
     def prune(self, now: float) -> bool:
-        """Returns whether more is due."""
+        """Forgets some of what has run out. Returns whether more is due."""
         is_due = self._tags_held_until.prune(now) | self._deletes.prune(now)
         before = now - max(self.hold_off, MIN_MEMORY_SECONDS)
         for _ in range(ITEMS_PER_PRUNE):
@@ -407,7 +413,7 @@ class Versions:
         return version < required or 0 < version < self.seen.get(key, 0, now)
 
     def prune(self, now: float) -> bool:
-        """Returns whether more is due."""
+        """Forgets some of what has run out. Returns whether more is due."""
         return self.required.prune(now) | self.seen.prune(now) | self.cached.prune(now)
 
 
@@ -436,12 +442,15 @@ class KnownKeys:
                 bloom.update(keys)
 
     def discard(self) -> None:
-        """Any key may have been created. That spoils a listing under way too."""
+        """Stops trusting the list of known keys.
+
+        Any key may have been created. That spoils a listing under way too.
+        """
         self._filter = self._next_filter = None
         self.was_discarded.set()
 
     async def rebuild(self, pages: AsyncIterator[list[str]], position: int, now: float) -> int:
-        """Returns how many keys were listed."""
+        """Makes the list anew from the origin's pages. Returns how many keys were listed."""
         self.was_discarded.clear()
         self._next_filter = bloom = Bloom(self.settings.capacity, self.settings.error_rate)
         count = 0

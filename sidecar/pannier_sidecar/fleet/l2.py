@@ -125,7 +125,10 @@ class RedisL2(L2):
     def _read_replica(
         self, replica: Connection, log: str, keys: Sequence[str], names: list[str], on_read: OnRead
     ) -> None:
-        """Its hits count only if it has the newest log entry that this sidecar knows."""
+        """Reads from the replica, and asks the primary for the rest.
+
+        Its hits count only if it has the newest log entry that this sidecar knows.
+        """
         now, epoch = self._context.clock(), self._follower.epoch
         position, nonce = self._follower.newest
 
@@ -202,7 +205,10 @@ class RedisL2(L2):
         return results
 
     def _why_unread(self, meta: bytes | None, epoch: bytes) -> Unavailable | None:
-        """None if a value that does not decode is a miss. One from a later epoch is not."""
+        """Says what a value that does not decode amounts to.
+
+        None if a value that does not decode is a miss. One from a later epoch is not.
+        """
         its_epoch, position, *_ = [*(meta or b"").split(), b"", b""]
         is_later = position.isdigit() and int(position[:20]) > self._context.trust.position
         if its_epoch == epoch or not is_later:
@@ -365,7 +371,10 @@ class ForeignKeys:
         self._connections = connections
 
     async def read(self, key: str, max_bytes: int) -> Record | None:
-        """None if the value is longer. Raises Unavailable while Redis is away."""
+        """Reads the string as a record.
+
+        None if the value is longer. Raises Unavailable while Redis is away.
+        """
         try:
             left_ms, *value = await self._connections.session().run_on_key(
                 READ_FOREIGN, key, max_bytes

@@ -18,7 +18,10 @@ CHECKSUM_BYTES = 4
 
 class Codec:
     def __init__(self, number: int, header: str, *, is_checksum_first: bool) -> None:
-        """`header` is in struct's notation, from the format's number to the number of tags."""
+        """Describes one format of record.
+
+        `header` is in struct's notation, from the format's number to the number of tags.
+        """
         self._number = number
         self._header = struct.Struct(header)
         self._tag_length = struct.Struct(f"{header[0]}I")
@@ -84,7 +87,10 @@ class Layout:
         self.hold_off_ms = int(settings.hold_off * 1000)
 
     def checksum_prefix(self, epoch: str) -> str:
-        """With the key after it, this is the name that a record's checksum covers."""
+        """The start of a record's name in this epoch.
+
+        With the key after it, this is the name that a record's checksum covers.
+        """
         return f"{epoch} {len(self.schema)} {self.schema} {self.prefix}"
 
     def encode(

@@ -281,7 +281,10 @@ class Policy:
         return (self.now - self.used_at[slot] + 1) / (reads if reads < MAX_READS else MAX_READS)
 
     def _regret(self, gap: int) -> None:
-        """A key that the window turned away is back. The nearer the miss, the more it counts."""
+        """Counts a miss that a larger window would have avoided.
+
+        A key that the window turned away is back. The nearer the miss, the more it counts.
+        """
         shortfall = (gap - self._window_age) * self._newcomer_weight
         margin = _MARGIN * self.weight
         self._adapt(_GROWTH, 1 if shortfall < margin else (margin / shortfall) ** 2)
@@ -310,7 +313,10 @@ class Policy:
         )
 
     def _oldest_negative(self) -> int:
-        """CLOCK, by reads: no tick passes while only negative entries come."""
+        """Finds the negative entry to evict.
+
+        CLOCK, by reads: no tick passes while only negative entries come.
+        """
         for _ in range(_PATIENCE):
             slot = self._queues.heads[_NEGATIVE]
             if self.reads[slot] == 1:

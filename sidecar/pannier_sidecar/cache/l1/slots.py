@@ -147,7 +147,10 @@ class Rings:
 
 
 def bucket_of(code: int, buckets: int) -> int:
-    """When `buckets` grows by one, only the codes of one bucket, its buddy, change places."""
+    """Maps a code to its bucket.
+
+    When `buckets` grows by one, only the codes of one bucket, its buddy, change places.
+    """
     mask = (1 << buckets.bit_length()) - 1
     bucket = code & mask
     return bucket if bucket < buckets else bucket & (mask >> 1)

@@ -24,7 +24,10 @@ def weight_of(record_bytes: int) -> int:
 
 
 def reserve_of(max_bytes: int) -> int:
-    """Kept from the policy, for hot replies and for large values whose room is still being made."""
+    """The bytes of L1 that are held in reserve.
+
+    Kept from the policy, for hot replies and for large values whose room is still being made.
+    """
     return min(max_bytes // 64, 4 << 20)
 
 
@@ -130,7 +133,10 @@ class Storage:
         return True
 
     def _make_room(self, ceiling: int) -> None:
-        """A large value displaces thousands. While the reserve lasts, most are left for later."""
+        """Evicts entries until L1 fits.
+
+        A large value displaces thousands. While the reserve lasts, most are left for later.
+        """
         freed = 0
         while self.policy.is_over() and (freed < _SLICE or self.policy.weight > ceiling):
             if not (self._free_flushed() or self._evict()):

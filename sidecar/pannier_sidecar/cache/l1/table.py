@@ -46,7 +46,10 @@ class L1:
         return self._storage.evictions
 
     def table(self, is_invalidated: Callable[[Entry], bool] = lambda entry: True) -> "Table":
-        """`is_invalidated` is asked about an entry whose tags may have been invalidated."""
+        """Makes one namespace's table.
+
+        `is_invalidated` is asked about an entry whose tags may have been invalidated.
+        """
         self._tables += 1
         return Table(self._storage, self._tables, is_invalidated)
 
@@ -55,7 +58,7 @@ class L1:
         self._storage.room_for_answered = max_bytes
 
     def resize(self, max_bytes: int, max_entries: int | None) -> None:
-        """Shrinking is finished by `sweep`."""
+        """Sets L1's bounds. Shrinking is finished by `sweep`."""
         self._storage.resize(max_bytes, max_entries)
 
     def sweep(self, now: float) -> bool:

@@ -32,7 +32,7 @@ class TagStamps:
         self.by_bucket = array("Q", bytes(8 * _BUCKETS))
 
     def stamp(self, tags: Sequence[str]) -> list[int]:
-        """Returns the buckets that were stamped."""
+        """Stamps the tags' buckets as changed. Returns the buckets that were stamped."""
         self.tick += 1
         buckets = [_ANY_TAG_BUCKET, *map(_bucket_of, tags)]
         for bucket in buckets:

@@ -76,7 +76,9 @@ class Appender:
     async def run(
         self, session: Session, parts: list[Part], synced_at: float | None
     ) -> tuple[list[Appended], Failures]:
-        """Raises Unavailable unless every entry was appended.
+        """Changes the parts' values, and appends their entries.
+
+        Raises Unavailable unless every entry was appended.
 
         `synced_at` is when this sidecar began to catch up with the log for this batch, if it did.
         """

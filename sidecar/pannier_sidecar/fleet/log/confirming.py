@@ -162,13 +162,19 @@ class Tokens:
         self._replica_retry_at = NEVER
 
     def has_passed(self, token: Token) -> bool:
-        """False means only that `catch_up` must decide."""
+        """Whether the token's change is known to be applied here.
+
+        False means only that `catch_up` must decide.
+        """
         return self._remembers(token) or (
             self._verdicts.get(self._name_of(token), None, self._clock()) == NEVER
         )
 
     async def catch_up(self, token: Token) -> float:
-        """Returns NEVER if the token is passed, or else the time after which to load."""
+        """Waits until the token's change is applied here.
+
+        Returns NEVER if the token is passed, or else the time after which to load.
+        """
         if self._remembers(token):
             return NEVER
         arrived_at, name = self._clock(), self._name_of(token)
@@ -189,7 +195,10 @@ class Tokens:
         return known is not None and known.entry.position <= self._follower.agreed_position
 
     def _name_of(self, token: Token) -> str:
-        """A verdict does not outlast a break in the log, which may have lost the token's entry."""
+        """The name under which a token's verdict is kept.
+
+        A verdict does not outlast a break in the log, which may have lost the token's entry.
+        """
         return f"{self._follower.restarts} {token}"
 
     async def _can_show_passed(self, token: Token) -> bool:
@@ -224,7 +233,10 @@ class Tokens:
         return bool(reached and reached.isdigit() and token.position <= int(reached))
 
     async def _wait_for_regions(self, token: Token) -> bool:
-        """Returns True once the token's entry is relayed, and False if no region can have it."""
+        """Waits for another region's entry to be relayed.
+
+        Returns True once the token's entry is relayed, and False if no region can have it.
+        """
         if not self._regions:
             return False
         arrived_at, relayed = await self._region_checks.join()

@@ -116,7 +116,10 @@ class LogEntry:
 
     @classmethod
     def parse(cls, raw: list[Any]) -> Self:
-        """An entry that another program wrote comes out with nonces that continue nothing."""
+        """Reads an entry as Redis returns it.
+
+        An entry that another program wrote comes out with nonces that continue nothing.
+        """
         stream_id, fields = raw
         position = int(stream_id.partition(b"-")[0])
         if fields[::2] != _FIELD_NAMES:
@@ -128,7 +131,7 @@ class LogEntry:
         return Cursor(self.position, self.nonce)
 
     def change(self) -> Change | None:
-        """None if it is in a format that this version cannot read."""
+        """Decodes the entry's data. None if it is in a format that this version cannot read."""
         try:
             return Change.model_validate_json(self.data)
         except ValidationError:

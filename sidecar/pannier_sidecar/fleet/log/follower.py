@@ -125,7 +125,10 @@ class Follower:
         self.repairer.end_epoch(epoch)
 
     def revisit(self, position: int, concerns: Callable[[str, str], bool]) -> None:
-        """A Cluster shard has a new primary, which had run every delete up to `position`."""
+        """Repeats the deletes that a shard may have lost.
+
+        A Cluster shard has a new primary, which had run every delete up to `position`.
+        """
         self.repairer.repeat_keys(position, concerns)
         self.must_beat.set()  # The heartbeat tells the other members.
 
@@ -155,7 +158,10 @@ class Follower:
                 await asyncio.sleep(OWN_ENTRIES_PAUSE)
 
     async def _try_beat(self, session: Session) -> bool:
-        """Returns False if another heartbeat must follow at once."""
+        """Sends one heartbeat, and acts on its reply.
+
+        Returns False if another heartbeat must follow at once.
+        """
         repairer, sent_at, cursor = self.repairer, self._clock(), self.recent.cursor
         heartbeat = self._next_heartbeat(session)
         self.alarm.sent_at = sent_at
@@ -217,7 +223,10 @@ class Follower:
         return [] if self._past_told_to == self.epoch else [*self.repairer.past_epochs]
 
     async def _catch_up(self, session: Session, page: Page, cursor: Cursor, sent_at: float) -> bool:
-        """Returns whether the log is whole, and applied up to the page's head."""
+        """Applies the log's entries, a page at a time.
+
+        Returns whether the log is whole, and applied up to the page's head.
+        """
         recent, entries = self.recent, deque(page.entries)
         self.lag = max(page.head.position - recent.cursor.position, 0) / MICROSECONDS
         is_whole = page.continues(cursor)

@@ -297,7 +297,7 @@ class Snapshot:
 async def take_snapshot(
     session: Session, namespaces: Mapping[str, NamespaceSettings], clock: Callable[[], float]
 ) -> Snapshot | None:
-    """None if the epoch ended meanwhile."""
+    """Reads the marks and the log's latest entries. None if the epoch ended meanwhile."""
     all_for = max(MIN_REPLAY, *(settings.hold_off for settings in namespaces.values()))
     versions_for = max(all_for, *(settings.min_version_ttl for settings in namespaces.values()))
     reply = await session.main.run(

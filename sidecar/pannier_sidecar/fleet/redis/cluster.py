@@ -86,7 +86,10 @@ class Watermarks:
         """The incarnation that this sidecar last found to have run every delete."""
 
     async def advance(self, shard: Connection, address: Address, key: str) -> None:
-        """Call it only on a connection that `restore` was called on."""
+        """Moves the shard's watermark forward.
+
+        Call it only on a connection that `restore` was called on.
+        """
         await self._write(shard, address, key, self._follower.applied)
 
     async def restore(
@@ -187,7 +190,10 @@ class Watermarks:
 
 
 async def _incarnation(shard: Connection) -> str:
-    """A restart changes the run ID, and a promotion the replication ID. Empty without INFO."""
+    """Names the server process, in its present role.
+
+    A restart changes the run ID, and a promotion the replication ID. Empty without INFO.
+    """
     info = await read_info(shard, "default")
     ids = info.get("run_id", ""), info.get("master_replid", "")
     return " ".join(ids) if all(ids) and info.get("role") == "master" else ""
@@ -206,7 +212,7 @@ async def _delete(shard: Connection, keys: dict[str, int]) -> None:
 
 # A session with a Cluster: sends each key to its shard, and keeps a connection to every shard.
 #
-# A shard serves values only once its watermark has been checked (see watermarks.py). A connection
+# A shard serves values only once its watermark has been checked (see `Watermarks`). A connection
 # outlives its server's demotion and a later promotion, so the check is repeated after a MOVED.
 
 
@@ -250,7 +256,10 @@ class ShardWatch:
             self._used.setdefault(connection, set()).update(watched)
 
     async def failed_keys(self) -> set[str]:
-        """A connection that still answers has spoken to one server process all along."""
+        """The keys whose shards have failed since.
+
+        A connection that still answers has spoken to one server process all along.
+        """
         failed: set[str] = set()
         for pong, keys in [(each.call("PING"), keys) for each, keys in self._used.items()]:
             try:

@@ -113,7 +113,10 @@ class Connection(asyncio.Protocol):
         return reply
 
     def run(self, script: Script, keys: Sequence[str], *arguments: Argument) -> Reply:
-        """If Redis has forgotten the script, it runs after the commands that were sent since."""
+        """Runs a script.
+
+        If Redis has forgotten the script, it runs after the commands that were sent since.
+        """
         reply = self._loop.create_future()
         self._evaluate(script, [(len(keys), *keys, *arguments)], partial(_settle, reply))
         return reply

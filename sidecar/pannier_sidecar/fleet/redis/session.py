@@ -64,7 +64,10 @@ class Session:
         self.main, self.writer = await self._connect(0, 0)
 
     async def open_as_member(self, member: str, on_notification: Callable[[bytes], object]) -> None:
-        """Also opens the two connections on which a member hears from the fleet."""
+        """Opens the session for a member of the fleet.
+
+        Also opens the two connections on which a member hears from the fleet.
+        """
         self.main, self.writer, self.tail, self.inbox = await self._connect(0, 0, TAIL_BLOCK, 0)
         self.inbox.on_message = lambda _, message: on_notification(message)
         _, _, _, server = await asyncio.gather(
@@ -81,7 +84,10 @@ class Session:
             self.replica_count = len(role[2]) if role[0] == b"master" else 0
 
     async def look_for_hidden_shards(self) -> None:
-        """Call it again now and then, because a database can be sharded while it is in use."""
+        """Finds out whether the address hides several shards.
+
+        Call it again now and then, because a database can be sharded while it is in use.
+        """
         if self.is_cluster:
             return
         with suppress(Refused):
@@ -147,7 +153,9 @@ class Session:
         return reply
 
     def watch_shards(self, keys: Sequence[str]) -> Callable[[], Awaitable[set[str]]]:
-        """Call it before deleting the keys, and call what it returns after logging that.
+        """Watches for a failure of the keys' shards.
+
+        Call it before deleting the keys, and call what it returns after logging that.
 
         The result is the keys whose server may have failed in between. Their deletes may be lost
         with no replay to repeat them, so they must be deleted and logged again.

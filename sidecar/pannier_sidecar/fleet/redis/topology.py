@@ -67,7 +67,10 @@ class Topology:
         return self._seed
 
     async def confirm(self, primary: Address) -> None:
-        """Raises Unavailable if another server may have taken the primary's place."""
+        """Checks that the server is still the primary.
+
+        Raises Unavailable if another server may have taken the primary's place.
+        """
 
     async def replicas(self) -> list[Address]:
         listed = self.settings.replicas if isinstance(self.settings, RedisSettings) else []
@@ -275,7 +278,10 @@ def _auth(
 def _load_tls(
     ca_file: Path | None, cert_file: Path | None, key_file: Path | None, _changed_at: object
 ) -> ssl.SSLContext:
-    """Loading is slow, so it is done again only when a file has changed, as in a rotation."""
+    """Loads the TLS files.
+
+    Loading is slow, so it is done again only when a file has changed, as in a rotation.
+    """
     return client_context(ca_file, cert_file, key_file)
 
 
