@@ -146,6 +146,20 @@ async def test_a_write_with_an_unknown_outcome_invalidates(world, redis, origin,
         await sidecar.serves("k", b"v2")
 
 
+async def test_no_write_is_sent_whose_late_landing_could_not_be_followed(world, redis, origin):
+    settings = origin.settings(writable=True, timeout=1)
+    pod = await world.sidecar(redis, settings, limits={"max_keys_per_call": 2})
+    gates = {key: origin.hold_write(key) for key in "ab"}
+    failures = await asyncio.gather(*(put(pod, b"v", key) for key in gates), return_exceptions=True)
+    assert {failure.code() for failure in failures} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+    with fails_with("UNAVAILABLE", "was not sent"):
+        await put(pod, b"v", "c")
+    assert await pod.value("c") is None
+    # Each key is invalidated as its write fails, and again as the round ends.
+    await pod.reaches("cache_invalidation_total", 4, source="set")
+    assert (await put(pod, b"v", "c")).applied
+
+
 async def test_a_write_through_drops_what_another_schema_version_loaded_meanwhile(
     world, redis, origin
 ):

@@ -73,6 +73,8 @@ class Sets:
             store.absences.note_record(key, "below_min_version", record, now)
             on_end(write)
             return
+        if sink is not None:
+            self._late_writes.check_room()
         size = _SET_BYTES + _COPIES * len(record.value or b"")
         if not store.waiting_bytes.take(size):
             raise store.refuse("max_waiting_bytes")
@@ -293,13 +295,18 @@ class LateWrites:
         """For how long after it was sent a write is still expected to land."""
         return self._round_seconds() * (max(ROUNDS) + 1)
 
+    def check_room(self) -> None:
+        """Refuses writes for the rest of a full round, or their failures would flood the log."""
+        if len(self._newest_first[0]) >= self._store.context.limits.max_keys_per_call:
+            raise Unavailable(
+                "the write was not sent: the origin has just left too many writes with an unknown "
+                "outcome (limits.max_keys_per_call)"
+            )
+
     def note(self, key: str, error: BaseException) -> None:
-        if not may_yet_land(error):
-            return
-        # Bounded, or an origin that is down would have its writers flood the log.
-        if len(self._newest_first[0]) < self._store.context.limits.max_keys_per_call:
+        if may_yet_land(error):
             self._newest_first[0].add(key)
-        self._schedule()
+            self._schedule()
 
     def close(self) -> None:
         if self._timer is not None:
