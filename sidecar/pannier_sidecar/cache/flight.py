@@ -132,14 +132,17 @@ class Flight:
     # How far it has come. The step that has the flight sets these.
     stage: Stage = Stage.QUEUED
     is_current: bool = True
-    """No invalidation or newer flight has taken it out of the table. Only then may it store."""
+    """No invalidation or newer flight has revoked it. Only then may it store in L1."""
     rejected_load: int = 0
     """The ID of a load whose value counts as a miss, since it is old or due for a refresh."""
     skips_l2: bool = False
     is_unsure: bool = False
     """Redis could not be asked, so it may hold a value all the same."""
     has_awaited_write: bool = False
-    """It was held up by one of this sidecar's writes, so a later one must not hold it up again."""
+    """It has waited for one of this sidecar's writes, so it goes on even if it is revoked.
+
+    Otherwise a stream of writes would have its callers start over for ever.
+    """
     tag_check: TagCheck | None = None
     l2_misses: int = 0
     failures_heard: int = 0

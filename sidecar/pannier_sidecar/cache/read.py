@@ -72,7 +72,7 @@ _CRASHED = failure(CacheError(Code.INTERNAL, "the load failed: see the sidecar's
 class Reader:
     def __init__(self, store: Store) -> None:
         self.current: dict[str, Flight] = {}
-        """The flight that a read of each key joins. Only these may store what they fetch."""
+        """The flight that a read of each key joins. Only these may store in L1."""
         self.airborne: set[Flight] = set()
         """All flights that have not landed, whether they are current or not."""
         self._store = store
@@ -563,9 +563,9 @@ class Reader:
     # What may end a flight at any stage.
 
     def revoke(self, keys: Iterable[str]) -> None:
-        """Takes the keys' flights out of `current`, so nothing that they have read is stored.
+        """Takes the keys' flights out of `current`, so nothing that they have read enters L1.
 
-        A load of the origin goes on for the callers that it has. Other flights' callers start over.
+        A read or load that is under way goes on for its callers. Those that only wait start over.
         """
         for key in keys:
             if (flight := self.current.pop(key, None)) is None:
