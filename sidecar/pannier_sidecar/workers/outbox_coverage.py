@@ -213,7 +213,7 @@ def _unquoted(token: str) -> str:
 
 # A row for each followed table, and for each of its partitions and children at any depth.
 # - Tables are found by the catalog, since a cast to regclass would need rights on their schema.
-# - `stamp` changes with a trigger, with a parent and with a column. Where no trigger reports a
+# - `digest` changes with a trigger, with a parent and with a column. Where no trigger reports a
 #   TRUNCATE, the table's new file does. It also changes with any view that reads the table, through
 #   other views or not, and with the functions that those views call.
 # - `inexact` has the columns whose text depends on the session, or differs between equal values.
@@ -232,7 +232,7 @@ WITH RECURSIVE tree (feed, relid, link) AS (
   JOIN pg_depend ON refclassid = 'pg_class'::regclass AND refobjid = relid
   JOIN pg_rewrite ON classid = 'pg_rewrite'::regclass AND pg_rewrite.oid = objid
   JOIN pg_class ON pg_class.oid = ev_class AND relkind = 'v' AND relpersistence <> 't'
-), views (base, stamp) AS (
+), views (base, digest) AS (
   SELECT base, string_agg(DISTINCT concat_ws('/', pg_rewrite.xmin, pg_proc.xmin), ',')
   FROM readers JOIN pg_rewrite ON pg_rewrite.oid = rule
   LEFT JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = rule
@@ -241,9 +241,9 @@ WITH RECURSIVE tree (feed, relid, link) AS (
 )
 SELECT feed, nspname AS schema, relname AS name, relkind::text AS kind,
   each_row.tgenabled::text AS enabled,
-  concat_ws(':', feed, relid, link, each_row.oid, each_row.xmin, whole.xmin, columns.stamp,
+  concat_ws(':', feed, relid, link, each_row.oid, each_row.xmin, whole.xmin, columns.digest,
             CASE WHEN whole.tgenabled IS DISTINCT FROM 'A' THEN relfilenode END,
-            views.stamp) AS stamp,
+            views.digest) AS digest,
   columns.names AS columns, columns.inexact
 FROM tree
 JOIN pg_class ON pg_class.oid = relid AND relpersistence <> 't'
@@ -252,7 +252,7 @@ LEFT JOIN views ON base = relid
 LEFT JOIN pg_trigger AS each_row ON each_row.tgrelid = relid AND each_row.tgname = feed::name
 LEFT JOIN pg_trigger AS whole ON whole.tgrelid = relid AND whole.tgname = (feed || '_all')::name
 CROSS JOIN LATERAL (
-  SELECT string_agg(pg_attribute.xmin::text, ',' ORDER BY attnum) AS stamp,
+  SELECT string_agg(pg_attribute.xmin::text, ',' ORDER BY attnum) AS digest,
     array_agg(attname::text) AS names,
     json_object_agg(attname, CASE WHEN NOT collisdeterministic THEN 'collation ' || collname
                                   ELSE 'type ' || typname END) FILTER (
@@ -276,7 +276,7 @@ class Coverage:
     tag_feeds: set[str]
     unfollowed: list[str]
     """The tables that the query reads and no feed follows."""
-    stamp: str
+    digest: str
     """Changes whenever rows may have changed with no trigger firing."""
 
 
@@ -297,8 +297,8 @@ def judge(feeds: Sequence[Feed], tables: Sequence[Row], plan: Plan | None) -> Co
                 for schema, name in sorted(unfollowed)
                 if name == feed.table
             )
-    stamps = sorted([*(table["stamp"] for table in tables), *inexact])
-    stamp = hashlib.sha256(" ".join(stamps).encode()).hexdigest()[:32]
+    digests = sorted([*(table["digest"] for table in tables), *inexact])
+    digest = hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
     # Only a plan can show that a template of either kind is a key. Without one it is both.
     tag_kinds = ("tag",) if plan else ("tag", "either")
     return Coverage(
@@ -307,7 +307,7 @@ def judge(feeds: Sequence[Feed], tables: Sequence[Row], plan: Plan | None) -> Co
         {feed.name for feed in feeds if feed.kind != "tag"},
         {feed.name for feed in feeds if feed.kind in tag_kinds},
         sorted(map(".".join, unfollowed)),
-        stamp,
+        digest,
     )
 
 

@@ -55,7 +55,7 @@ ON CONFLICT (name) DO UPDATE SET expires_at = excluded.expires_at
 """
 # ORDER BY keeps the planner on the index, here and in _PRUNE. $5 names the inexact feeds.
 _READ = """
-SELECT me.position::text AS since, pg_current_snapshot()::text AS until, me.triggers AS stamp,
+SELECT me.position::text AS since, pg_current_snapshot()::text AS until, me.triggers AS digest,
   coalesce(feeds, '{}') AS feeds, coalesce(names, '{}') AS names
 FROM pannier_outbox.followers AS me, LATERAL (
   SELECT array_agg(feed) AS feeds, array_agg(key) AS names FROM (
@@ -96,7 +96,7 @@ class Changes:
     follower: str
     since: str | None
     until: str
-    stamp: str
+    digest: str
     keys: list[str]
     tags: list[str]
     why_all: str | None
@@ -141,7 +141,7 @@ class OutboxReader:
         why_all = None
         if row["since"] is None:
             why_all = "this fleet has no position in the outbox"
-        elif row["stamp"] != coverage.stamp:
+        elif row["digest"] != coverage.digest:
             why_all = "the tables or their triggers have changed"
         elif None in row["names"]:
             why_all = "a table was truncated, or a changed row's key is not known"
@@ -151,10 +151,10 @@ class OutboxReader:
             [] if why_all else _names_from(row, feeds)
             for feeds in (coverage.key_feeds, coverage.tag_feeds)
         )
-        return Changes(follower, row["since"], row["until"], coverage.stamp, keys, tags, why_all)
+        return Changes(follower, row["since"], row["until"], coverage.digest, keys, tags, why_all)
 
     async def advance(self, done: Changes) -> None:
-        await self.fetch(_ADVANCE, done.follower, done.since, done.until, done.stamp)
+        await self.fetch(_ADVANCE, done.follower, done.since, done.until, done.digest)
 
     async def prune(self, follower: str) -> None:
         """Deletes the changes that every follower has passed."""

@@ -8,7 +8,7 @@ from itertools import count
 from pannier_sidecar.cache.l1.arena import Arena, cell_bytes
 from pannier_sidecar.cache.l1.policy import Policy
 from pannier_sidecar.cache.l1.slots import NONE, Expiry, Index, Slots
-from pannier_sidecar.cache.l1.tags import TagStamps
+from pannier_sidecar.cache.l1.tags import TagTicks
 
 ROW_BYTES = 152
 """An entry's columns, bucket and history, with the 1/16 that a growing array keeps spare."""
@@ -46,7 +46,7 @@ class Storage:
         self.arena = Arena(self._slots)
         self.policy = Policy(self._slots, max_bytes, max_entries)
         self.hot = HotReplies()
-        self.tag_stamps = TagStamps()
+        self.tag_ticks = TagTicks()
         self.generations = self._slots.rings("Q")
         self.tallies: dict[int, Tally] = {}
         self.evictions = 0

@@ -79,7 +79,7 @@ class Table:
         self._index = storage.index
         self._number = number
         self._is_invalidated = is_invalidated
-        self._tag_stamps = storage.tag_stamps
+        self._tag_ticks = storage.tag_ticks
         self._hot: Replies = {}
         self._answered: set[str] = set()
         self._hot_reads: dict[str, int] = {}
@@ -118,11 +118,11 @@ class Table:
             if now >= serve_until or chunk[at + KEY_START : at + key_end] != key.encode():
                 return None
             if a != NO_TAG_BUCKET:
-                stamps = self._tag_stamps.by_bucket
-                if stamps[a] > tick or stamps[b] > tick or stamps[c] > tick:
+                ticks = self._tag_ticks.by_bucket
+                if ticks[a] > tick or ticks[b] > tick or ticks[c] > tick:
                     if self._is_invalidated(record.read_entry(chunk, at)):
                         return None
-                    VALIDITY.pack_into(chunk, at, serve_until, self._tag_stamps.tick)
+                    VALIDITY.pack_into(chunk, at, serve_until, self._tag_ticks.tick)
             reply = chunk[at + key_end : at + reply_end]
             reads = policy.reads[slot] = policy.reads[slot] + 1
             if self._storage.room_for_answered > 0 and key not in self._answered:
@@ -156,7 +156,7 @@ class Table:
     def put(self, key: str, entry: Entry, *, serve_until: float, keep_until: float) -> None:
         """Stores the entry, unless it is larger than all of L1. This is not a read."""
         storage, encoded_key, code = self._storage, key.encode(), hash(key) ^ self._generation
-        packed = record.pack(encoded_key, entry, serve_until, self._tag_stamps.tick)
+        packed = record.pack(encoded_key, entry, serve_until, self._tag_ticks.tick)
         weight = weight_of(len(packed))
         fits = weight <= storage.max_bytes
         # Should two keys ever share all 64 bits of a hash, they take turns in one slot.
@@ -179,11 +179,11 @@ class Table:
         """Lets `hit` answer for the key until then. The caller has checked the entry's tags."""
         if slot := self._find(key):
             self._storage.hot.forget(slot)
-            VALIDITY.pack_into(*self._arena.locate(slot), serve_until, self._tag_stamps.tick)
+            VALIDITY.pack_into(*self._arena.locate(slot), serve_until, self._tag_ticks.tick)
 
     def revalidate(self, tags: Sequence[str]) -> None:
         """Has each entry that may carry one of the tags checked at its next hit."""
-        self._storage.hot.forget_tagged(self._tag_stamps.stamp(tags))
+        self._storage.hot.forget_tagged(self._tag_ticks.advance(tags))
 
     def drop(self, key: str) -> bool:
         """Removes the key's entry, but not its popularity. True if there was one."""

@@ -1,8 +1,8 @@
 """Lets a hit see, with a few comparisons, that none of its entry's tags has been invalidated.
 
-Tags are hashed into buckets. An invalidation stamps its tags' buckets with the next tick of a
+Tags are hashed into buckets. An invalidation gives its tags' buckets the next tick of a
 clock, and an entry notes the tick at which it was last known to be valid. So only an entry with a
-bucket that was stamped later has to be revalidated.
+bucket with a later tick has to be revalidated.
 """
 
 from array import array
@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pannier_sidecar.cache.model import ANY_TAG
 
 NO_TAG_BUCKET = 0
-"""It is never stamped."""
+"""Its tick never changes."""
 _ANY_TAG_BUCKET = 1
-"""Every invalidation stamps it."""
+"""Every invalidation advances it."""
 _BUCKETS = 1 << 15
 _BUCKETS_PER_ENTRY = 3
 
@@ -26,13 +26,13 @@ def buckets_of(tags: Sequence[str]) -> list[int]:
     return buckets + [NO_TAG_BUCKET] * (_BUCKETS_PER_ENTRY - len(buckets))
 
 
-class TagStamps:
+class TagTicks:
     def __init__(self) -> None:
         self.tick = 0
         self.by_bucket = array("Q", bytes(8 * _BUCKETS))
 
-    def stamp(self, tags: Sequence[str]) -> list[int]:
-        """Stamps the tags' buckets as changed. Returns the buckets that were stamped."""
+    def advance(self, tags: Sequence[str]) -> list[int]:
+        """Gives the tags' buckets the next tick, and returns those buckets."""
         self.tick += 1
         buckets = [_ANY_TAG_BUCKET, *map(_bucket_of, tags)]
         for bucket in buckets:
