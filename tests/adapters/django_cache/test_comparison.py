@@ -182,11 +182,14 @@ class History:
         if cached != ABSENT:
             return
         is_committed = True
-        if caller.has_written:
+        if is_held := caller.has_written:
             self.compare_all()
             is_committed = self.end_transaction(caller)
         if is_committed and self.changed_at[self.name(key)] < since:
-            self.stock.set(key, value)
+            if is_held and self.as_newcomer(caller.cache.get, key, ABSENT) == ABSENT:
+                self.protections["as if evicted"] += 1
+            else:
+                self.stock.set(key, value)
         else:
             self.protections["copy" if is_committed else "rollback"] += 1
             self.changed_at[self.name(key)] = next(self.clock)
@@ -219,9 +222,12 @@ class History:
 
     def compare_all(self):
         for caller in self.callers[:2]:
-            with ThreadPoolExecutor(1) as newcomer:
-                ours = newcomer.submit(caller.cache.get_many, self.keys).result()
+            ours = self.as_newcomer(caller.cache.get_many, self.keys)
             assert ours == self.stock.get_many(self.keys)
+
+    def as_newcomer(self, function, *args):
+        with ThreadPoolExecutor(1) as newcomer:
+            return newcomer.submit(function, *args).result()
 
     def ours(self, caller, method, *args):
         self.is_async = self.random.random() < 0.25
@@ -300,4 +306,6 @@ def test_every_difference_from_redis_cache_is_a_documented_one(fleet, redis_serv
     set_up_django()
     monkeypatch.setattr(tolerant, "FLEET_WAIT_SECONDS", 30)
     protections = sum((play(seed, fleet, redis_server) for seed in range(SEEDS)), Counter())
+    # A copy may always be missing, as if Redis had evicted it, but that must be rare.
+    assert protections.pop("as if evicted", 0) <= 1
     assert protections.keys() == {"set", "add", "repeat", "copy", "rollback"}
