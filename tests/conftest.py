@@ -1,9 +1,13 @@
+import gc
+
 import pytest
 import uvloop
 
 from pannier import link
 from tests.support.waiting import releasing_ports
 from tests.support.world import World
+
+pytest_plugins = ["tests.support.tracing"]
 
 # These share the folders in which Go, Node and Java are built.
 BUILDING = {"benchmarks", "clients", "every_language", "examples", "packaging"}
@@ -16,6 +20,14 @@ def pytest_collection_modifyitems(items):
         folder = item.path.parent.name
         group = "building" if folder in BUILDING else f"{folder}/{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
+        if folder == "api":
+            item.add_marker(pytest.mark.both_builds)
+
+
+def pytest_collection_finish():
+    """Keeps the modules and tests out of garbage collections, which would pause a test's daemon."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_asyncio_loop_factories(config, item):

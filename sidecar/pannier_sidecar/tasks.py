@@ -1,7 +1,7 @@
 """Background tasks: a group that owns them, and a way to wake one that waits."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
@@ -15,6 +15,12 @@ Result = TypeVar("Result")
 
 def _log_crash(error: BaseException) -> None:
     log.error("a background task failed", exc_info=error)
+
+
+async def wait_at_most(work: Awaitable[Result], seconds: float) -> Result:
+    """Is `asyncio.wait_for`, which on Python 3.11 loses a cancel that comes with the result."""
+    async with asyncio.timeout(seconds):
+        return await work
 
 
 class TaskGroup:
@@ -69,6 +75,58 @@ class TaskGroup:
     def _report(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled() and (error := task.exception()) is not None:
             self.on_crash(error)
+
+
+class PromptTask:
+    """Runs a coroutine as a task would, but `hurry` spares it the wait for the loop's next turn.
+
+    The coroutine has no current task, so it cannot use `asyncio.timeout`.
+    """
+
+    def __init__(self) -> None:
+        self.crashed = asyncio.Future[None]()
+        """It gets the exception of a coroutine that has raised one."""
+        self._loop = asyncio.get_running_loop()
+        self._work: Coroutine[Any, Any, None] | None = None
+        self._awaited: asyncio.Future[Any] | None = None
+        self._is_running = False
+
+    @property
+    def is_idle(self) -> bool:
+        return self._work is None
+
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._work = work
+        self._loop.call_soon(self.hurry)
+
+    def hurry(self, _: object = None) -> None:
+        """Runs the coroutine on, unless what it awaits is still to come."""
+        work, awaited = self._work, self._awaited
+        if work is None or self._is_running or not (awaited is None or awaited.done()):
+            return
+        self._is_running = True
+        try:
+            self._awaited = awaited = work.send(None)
+        except StopIteration:
+            self._work = self._awaited = None
+        except BaseException as error:
+            self._awaited = asyncio.Future()
+            self.crashed.set_exception(error)
+        else:
+            # This is how any task takes what a coroutine has yielded.
+            if awaited is None:
+                self._loop.call_soon(self.hurry)
+            else:
+                awaited._asyncio_future_blocking = False
+                awaited.add_done_callback(self.hurry)
+        finally:
+            self._is_running = False
+
+    def close(self) -> None:
+        """Ends the coroutine. None is run after this."""
+        self._is_running = True
+        if self._work is not None:
+            self._work.close()
 
 
 class Wakeup(asyncio.Event):

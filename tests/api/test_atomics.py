@@ -295,14 +295,20 @@ async def test_on_one_server_or_none(world, maybe_redis, run):
 async def test_in_a_cluster(world):
     """One Cluster serves every scenario, since it is slow to start."""
     cluster = await Cluster(world).start(replicas=0)
-    for number, run in enumerate([*SCENARIOS, a_change_that_is_not_logged_yet_stops_a_reader]):
+    for number, run in enumerate(SCENARIOS):
         async with World(world.folder) as own:
             settings = [cluster.settings(user, key_prefix=f"pannier:{number}") for user in "ab"]
             await run(*[await own.sidecar(s, None, SETTINGS, **SLOW_HEARTBEATS) for s in settings])
 
 
-async def a_change_that_is_not_logged_yet_stops_a_reader(a, b):
-    appender = a.daemon.redis.writer._appender
+@pytest.mark.uncompiled
+async def test_in_a_cluster_a_change_that_is_not_logged_yet_stops_a_reader(world):
+    cluster = await Cluster(world).start(replicas=0)
+    a, b = [
+        await world.sidecar(cluster.settings(user), None, SETTINGS, **SLOW_HEARTBEATS)
+        for user in "ab"
+    ]
+    appender = a.daemon.redis.appender
     append, has_changed, may_log = appender._append, asyncio.Event(), asyncio.Event()
 
     async def held(*arguments):

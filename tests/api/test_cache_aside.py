@@ -134,5 +134,15 @@ async def test_a_records_own_ttl_replaces_the_namespaces(pair):
     a, b = pair
     assert await a.fill("k", (await a.get("k", want_lease=True)).lease, b"v", ttl_ms=200)
     await b.serves("k", None)
+    await a.serves("k", None)
     assert await a.fill("k", (await a.get("k", want_lease=True)).lease, b"v", ttl_ms=2**64 - 1)
     assert await b.value("k") == b"v"
+
+
+async def test_a_fill_expires_even_if_its_lease_was_all_that_the_key_had(world, redis):
+    sidecar, name = await world.sidecar(redis), "pannier:@things:k"
+    lease = (await sidecar.get("k", want_lease=True)).lease
+    # Another schema's uncacheable load does this.
+    assert await redis.client.hdel(name, "1next")
+    assert await sidecar.fill("k", lease, b"v")
+    assert await redis.client.pttl(name) > 0

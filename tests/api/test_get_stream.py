@@ -8,7 +8,7 @@ from grpc import StatusCode
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.rpc.read_stream import PATH
 from pannier_sidecar.rpc.transport import PREFIX_BYTES, budget, frame
-from tests.support.read_stream import ReadStream, encode, read
+from tests.support.read_stream import ReadStream, answers_in, encode, read
 from tests.support.waiting import eventually
 from tests.transport.raw_client import RawClient
 
@@ -23,15 +23,6 @@ def start(request, world):
 def status(reply):
     assert reply.outcome == pb.OUTCOME_FAILED
     return next(code for code in StatusCode if code.value[0] == reply.failure.code)
-
-
-def answers_in(body):
-    answers = []
-    while body:
-        end = PREFIX_BYTES + int.from_bytes(body[1:PREFIX_BYTES])
-        answers += pb.GetStreamResponse.FromString(bytes(body[PREFIX_BYTES:end])).answers
-        body = body[end:]
-    return answers
 
 
 async def test_a_read_is_answered_as_a_get_is(start, origin):
@@ -87,14 +78,14 @@ async def test_a_read_that_is_given_up_waits_no_more_and_takes_no_lease(start):
 
 
 @pytest.mark.parametrize(
-    ("max_message_bytes", "buffer_bytes"),
-    [(400_000, budget.BUFFER_BYTES), (4 << 20, budget.BUFFER_BYTES), (4 << 20, -1)],
+    ("max_message_bytes", "short_bytes"),
+    [(400_000, budget.SHORT_BYTES), (4 << 20, budget.SHORT_BYTES), (4 << 20, -1)],
     ids=["small messages", "default", "short of memory"],
 )
 async def test_every_read_of_a_flood_gets_its_own_answer(
-    start, origin, monkeypatch, max_message_bytes, buffer_bytes
+    start, origin, monkeypatch, max_message_bytes, short_bytes
 ):
-    monkeypatch.setattr(budget, "BUFFER_BYTES", buffer_bytes)
+    monkeypatch.setattr(budget, "SHORT_BYTES", short_bytes)
     limits = {"max_message_bytes": max_message_bytes, "max_value_bytes": 300_000}
     stream, chance = ReadStream((await start(origin, limits=limits)).stub), random.Random(1)
     values = {f"k{size}": chance.randbytes(size) for size in (0, 120, 2100, 17_000, 300_000)}
@@ -207,8 +198,10 @@ async def test_a_client_that_does_not_read_is_held_back_and_loses_nothing(world,
 
 async def test_answers_that_nobody_reads_count_as_unread_replies(world, origin):
     sidecar = await world.sidecar(None, origin)
-    origin.put("a", bytes(1_000_000))
+    count = budget.SHORT_BYTES // 1_000_000 + 10
+    for n in range(count):
+        origin.put(str(n), bytes([n]) * 1_000_000)
     with RawClient(sidecar.address, window=0) as client:
-        client.begin(encode(*(read(n, "a") for n in range(50))), path=PATH, end=False)
+        client.begin(encode(*(read(n, str(n)) for n in range(count))), path=PATH, end=False)
         client.flush()
-        await sidecar.reaches("cache_transport_shed_total", 1, cause="stalled_reader")
+        await sidecar.reaches("cache_transport_shed_total", 1, cause="stalled_client")

@@ -5,7 +5,7 @@ import pytest
 
 from pannier.v1 import cache_pb2 as pb
 from tests.support.statuses import fails_with
-from tests.support.waiting import eventually, free_port
+from tests.support.waiting import eventually, free_port, outlast
 
 
 @pytest.mark.parametrize("transport", ["nghttp2", "grpcio"])
@@ -60,14 +60,14 @@ async def test_nothing_is_served_past_its_ttl_in_any_tier(
     origin.put("k", value, cache_control=cache_control)
     assert await a.value("k") == value
     ttl = 1 if cache_control else 0.3
-    expiry = asyncio.create_task(asyncio.sleep(ttl + 0.002))
+    expiry = asyncio.create_task(outlast(ttl))
     await asyncio.sleep(ttl / 2)
     assert await b.value("k") == value  # Copying it into another L1 must not restart its TTL.
     loads = origin.loads["k"]
     origin.put("k", b"v2")
     await expiry
     if loads > 1:  # A stalled machine made B load it again.
-        await asyncio.sleep(ttl)
+        await outlast(ttl)
     assert [await b.value("k"), await a.value("k")] == [b"v2", b"v2"]
     assert await a.metric("cache_invalidation_total", source="ttl") >= 1
 
@@ -87,7 +87,7 @@ async def test_l1_asks_redis_again_after_its_own_ttl(world, redis, origin):
     a = await world.sidecar(redis, origin, {"l1_ttl": 0.05})
     origin.put("k", b"v1")
     await a.get("k")
-    await asyncio.sleep(0.06)
+    await outlast(0.05)
     assert (await a.get("k")).tier == pb.TIER_L2
 
 
@@ -119,9 +119,9 @@ async def test_the_first_callers_deadline_fails_nobody_else(world, maybe_redis, 
 
 
 async def test_a_load_of_three_lease_times_stays_the_only_one(world, redis, origin):
-    a, b = [await world.sidecar(redis, origin, {"lease_ttl": 0.6}) for _ in range(2)]
+    a, b = [await world.sidecar(redis, origin, {"lease_ttl": 1.2}) for _ in range(2)]
     origin.put("k", b"v1")
-    origin.delay = 1.8
+    origin.delay = 3.6
     assert await asyncio.gather(a.value("k"), b.value("k")) == [b"v1", b"v1"]
     assert origin.loads["k"] == 1
 

@@ -6,7 +6,7 @@ import pytest
 
 from pannier.v1 import cache_pb2 as pb
 from tests.support.statuses import fails_with
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, outlast
 
 
 async def put(sidecar, value, key="k", **record):
@@ -27,7 +27,7 @@ async def test_get_query_set_cannot_undo_an_invalidation(world, maybe_redis, wha
     settings = {"set_hold_off": 2}
     a = await world.sidecar(maybe_redis, None, settings)
     await a.call("Invalidate", **what)
-    hold_off = asyncio.create_task(asyncio.sleep(2.01))
+    hold_off = asyncio.create_task(outlast(2))
     newcomer = await world.sidecar(maybe_redis, None, settings) if maybe_redis else a
     for sidecar, version in product((newcomer, a), (0, 1)):
         assert not (await put(sidecar, b"old", tags=["t"], version=version)).applied
@@ -50,12 +50,13 @@ async def test_a_lower_version_is_not_applied(world, maybe_redis):
     assert await a.value("k") is None
 
 
-@pytest.mark.parametrize("versioned", [False, True])
-async def test_racing_sets_leave_one_value_everywhere(world, redis, versioned):
+@pytest.mark.parametrize(("base", "versioned"), [(0, False), (0, True), (2**63, True)])
+async def test_racing_sets_leave_one_value_everywhere(world, redis, base, versioned):
     sidecars = [await world.sidecar(redis) for _ in range(3)]
     for key in "abcdefghij":
         writers = enumerate(sidecars * 3, 1)
-        await asyncio.gather(*(put(s, b"%d" % n, key, version=n * versioned) for n, s in writers))
+        sets = (put(s, b"%d" % n, key, version=base + n * versioned) for n, s in writers)
+        await asyncio.gather(*sets)
         token = (await sidecars[0].invalidate("another")).consistency_token
         [value] = {await sidecar.value(key, consistency_token=token) for sidecar in sidecars}
         assert value == b"9" if versioned else value is not None

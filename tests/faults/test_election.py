@@ -1,4 +1,4 @@
-"""One holder for each role, also beside sidecars of release 0.1.0, whose keys are written here."""
+"""One holder for each role."""
 
 import time
 
@@ -41,13 +41,13 @@ async def test_a_successor_that_can_resume_goes_first(candidate):
     assert await b.stand(resumable=["first", "second"]) == (0, True)
 
 
-async def test_a_holder_of_the_first_release_is_respected(candidate, redis):
+async def test_a_holder_is_respected_until_its_term_has_passed(candidate, redis):
     plain, resuming = await candidate(), await candidate(GRACE)
-    await redis.client.set(KEY, "old-pod", ex=TERM)
+    await redis.client.set(KEY, "other-pod", ex=TERM)
     assert await plain.hold() > 0
 
-    await redis.client.set(KEY, f"old-pod beat {int(time.time() * 1000)}")
+    await redis.client.set(KEY, f"other-pod beat {int(time.time() * 1000)}")
     assert (await resuming.stand(resumable=["beat"])).wait > 0
-    await redis.client.set(KEY, f"old-pod beat {int((time.time() - TERM - 1) * 1000)}")
+    await redis.client.set(KEY, f"other-pod beat {int((time.time() - TERM - 1) * 1000)}")
     assert await resuming.stand(resumable=["beat"]) == (0, True)
     assert (await redis.client.get(KEY)).split()[1] == b"beat"

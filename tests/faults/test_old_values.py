@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from pannier.v1 import cache_pb2 as pb
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, outlast
 
 VALUE = "pannier:@things:k"
 NO_HOLD_OFF = {"set_hold_off": 0}
@@ -69,7 +69,7 @@ async def test_a_version_is_remembered_however_long_it_was_cached(
         await put(a, b"v2", version=2, tags=["t"])
     else:
         await fill(a, b"v2", version=2)
-    await asyncio.sleep(0.41)
+    await outlast(0.4)
     await a.call("Invalidate", **what)
     assert await a.value("k") is None
     assert not (await put(a, b"v1", version=1)).applied
@@ -215,7 +215,7 @@ async def test_a_value_that_must_be_revalidated_is_stale_in_no_tier(world, redis
     for sidecar in (a, b):
         await sidecar.get_many(["strict", "lax"])
     origin.status = 500
-    await asyncio.sleep(0.302)
+    await outlast(0.3)
     for sidecar in (a, b, c):
         strict, lax = await sidecar.get_many(["strict", "lax"])
         assert (strict.outcome, lax.stale) == (pb.OUTCOME_FAILED, True)

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import structlog
 
-from benchmarks.support.versions import from_history
+from benchmarks.support.versions import RELEASES, from_history
 from pannier.v1 import cache_pb2 as pb
 from tests.api.test_atomics import SLOW_HEARTBEATS, add, count, not_hearing, put
 from tests.support.statuses import fails_with
@@ -259,7 +259,7 @@ async def test_one_script_of_a_sweep_reads_few_large_values(world, redis):
 
 
 async def test_a_tagged_session_of_the_last_release_outlasts_a_flood(world, redis):
-    with from_history("ea579b6") as release:
+    with from_history(RELEASES["0.2.0"]) as release:
         old = await world.sidecar_process(redis, launch={"env": release.environment()})
         await put(old, "session", b"ada", tags=["ada"], ttl_ms=3_600_000)
         await count(old, "n", 57)
@@ -396,7 +396,8 @@ async def test_an_original_from_a_server_with_a_faster_clock_is_kept(world, redi
     a = await world.sidecar(redis)
     await count(a, "n", 57)
     meta = (await redis.client.hget("pannier:@things:n", "1m")).split()
-    meta[3] = b"%d" % (int(meta[3]) + 60_000)
+    seconds, _ = await redis.client.time()
+    meta[3] = b"%d" % ((seconds + 60) * 1000)
     await redis.client.hset("pannier:@things:n", "1m", b" ".join(meta))
     assert await a.value("n") == b"57"
     assert await count(a, "n") == 58

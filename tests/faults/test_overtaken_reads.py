@@ -8,7 +8,7 @@ import pytest
 from pannier.v1 import cache_pb2 as pb
 from tests.ops.support import held_get, reload
 from tests.support.sidecar import NAMESPACE
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, outlast
 
 
 async def put(sidecar, value):
@@ -49,6 +49,7 @@ async def test_a_read_does_not_wait_for_the_writes_that_came_after_it(world, red
         assert not await a.fill("k", reply.lease, b"old")
 
 
+@pytest.mark.uncompiled
 async def test_a_key_is_no_miss_when_its_refresh_outlasts_l1_ttl(world, redis):
     a = await world.sidecar(redis, None, {"l1_ttl": 0.5, "ttl": 60})
     await fill(a, b"v")
@@ -58,7 +59,7 @@ async def test_a_key_is_no_miss_when_its_refresh_outlasts_l1_ttl(world, redis):
     store.table.confirm("k", 0)
     store.freshness.serve_until, store.freshness.draw_lead = lambda _: 0, lambda _: 60
     assert (await a.get("k", want_lease=True)).lease
-    await asyncio.sleep(0.51)
+    await outlast(0.5)
     assert await a.value("k") == b"v"
 
 

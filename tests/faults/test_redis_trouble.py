@@ -7,7 +7,7 @@ import pytest
 
 from pannier.v1 import cache_pb2 as pb
 from tests.support.statuses import fails_with
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, outlast
 
 VALUE = "pannier:@things:k"
 LOG, MARKS, MEMBERS = (f"pannier:{{pannier}}:{name}" for name in ("log", "marks", "members"))
@@ -61,7 +61,7 @@ async def test_a_sidecar_that_hears_nothing_stops_serving_within_the_bound(
     getattr(proxy, fault)()
     write(b"v2")
     await a.call("Invalidate", **what)
-    await asyncio.sleep(0.402)  # The bound itself.
+    await outlast(0.4)  # The bound itself.
     assert await b.value("k") == b"v2"
     proxy.restore()
     await b.joined()
@@ -75,7 +75,7 @@ async def test_a_frozen_sidecar_wakes_up_untrusted(world, redis, origin, write):
     b.freeze()
     write(b"v2")
     await a.invalidate("k")
-    await asyncio.sleep(0.402)
+    await outlast(0.4)
     reads = asyncio.gather(*(b.value("k") for _ in range(20)))
     await a.get("lets the reads be sent")
     b.thaw()
@@ -91,7 +91,7 @@ async def test_an_untrusted_reader_does_not_join_a_load_older_than_the_bound(
     slow = asyncio.create_task(b.get("k"))
     await gate.reached.wait()
     write(b"v2")
-    await asyncio.sleep(0.202)
+    await outlast(0.2)
     assert await b.value("k") == b"v2"
     gate.open()
     await slow
@@ -304,7 +304,7 @@ async def test_stale_if_disconnected_spares_the_origin_but_not_an_invalidated_va
     a, proxy = await behind_proxy({"stale_if_disconnected": "1h"}, delay=0.2)
     await a.get("k")
     proxy.cut()
-    await asyncio.sleep(0.202)
+    await outlast(0.2)
     reply = await a.get("k")
     assert (reply.value, reply.stale, origin.loads["k"]) == (b"v1", True, 1)
     write(b"v2")

@@ -1,4 +1,3 @@
-import argparse
 import gzip
 import json
 from functools import cache
@@ -7,7 +6,7 @@ from random import Random
 import pytest
 
 from pannier_sidecar.cache.l1 import L1
-from pannier_sidecar.cli.tool_commands import register_simulate
+from pannier_sidecar.cli import main
 from pannier_sidecar.terminal import CommandError
 from pannier_sidecar.tools.simulate import Trace, optimal_hit_ratio
 from tests.l1.support import put
@@ -20,10 +19,8 @@ def run(tmp_path, capsys):
     def run(*options, content=CLEAN, name="trace.txt"):
         if content is not None:
             (tmp_path / name).write_bytes(content)
-        parser = argparse.ArgumentParser()
-        register_simulate(parser.add_subparsers())
-        args = parser.parse_args(["simulate", str(tmp_path / name), *options])
-        assert args.run(args) == 0
+        args = main.build_parser().parse_args(["simulate", str(tmp_path / name), *options])
+        assert main.run(args) == 0
         return capsys.readouterr()
 
     return run

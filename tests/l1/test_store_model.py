@@ -48,7 +48,8 @@ def audit(l1, tables):
 
     for table in tables:
         assert len(table) == len(generations.get(table._generation, []))
-        for key, (reply, _, slot) in table._hot.items():
+        for key, hot in table._hot.items():
+            reply, slot = hot.reply, hot.slot
             assert record.read_key(*arena.locate(slot)) == key.encode()
             assert table.peek(key).reply == reply
 

@@ -55,6 +55,7 @@ def test_a_large_hot_reply_is_not_copied_for_each_hit_and_still_follows_puts():
     assert table.hit("key", 0) == b"b" * MIB
 
 
+@pytest.mark.uncompiled
 def test_keys_with_one_hash_never_get_each_others_values(monkeypatch):
     monkeypatch.setattr(table_module, "hash", lambda key: 7, raising=False)
     table = L1(MIB).table()

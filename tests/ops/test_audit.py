@@ -34,6 +34,18 @@ async def test_a_missing_invalidation_is_counted_and_its_key_named(world, maybe_
     assert await sidecar.value("changed") == b"1"
 
 
+async def test_a_random_id_in_a_mismatched_key_is_cut_short(world, origin):
+    origin.put(key := "cart:9f86d081884c7d659a2feaa0c55ad015", b"1")
+    sidecar = await world.sidecar(None, origin, **QUICK)
+    await sidecar.get(key)
+    origin.put(key, b"2")
+
+    async def named():
+        return (await admin(sidecar, "GetStats")).namespaces[NAMESPACE].mismatched_keys
+
+    assert await eventually(named) == ["cart:9f86d081..."]
+
+
 async def test_an_invalidation_in_transit_is_no_mismatch(world, redis, origin):
     origin.put("a", b"1")
     writer, sidecar = await world.sidecar(redis, origin), await world.sidecar(redis, origin)

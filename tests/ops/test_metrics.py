@@ -3,10 +3,13 @@ from collections import Counter
 from importlib.metadata import version
 
 import aiohttp
+from prometheus_client import ProcessCollector
+from prometheus_client.parser import text_string_to_metric_families
+from pytest import approx
 
-from pannier_sidecar.fleet import inspection
+from pannier_sidecar.fleet import server_stats
 from pannier_sidecar.ops import metrics
-from pannier_sidecar.ops.metrics import LINES_PER_TURN
+from pannier_sidecar.ops.server import LINES_PER_TURN
 from tests.support.waiting import eventually
 
 DURATION = "cache_read_duration_seconds"
@@ -31,7 +34,7 @@ async def test_every_read_is_in_its_tiers_histogram(world, redis, origin):
 
 async def test_rediss_own_counters_are_polled_and_not_asked_by_a_scrape(world, redis, monkeypatch):
     await redis.client.mget([f"missing-{number}" for number in range(5000)])
-    monkeypatch.setattr(inspection, "INTERVAL", 600)
+    monkeypatch.setattr(server_stats, "INTERVAL", 600)
     sidecar = await world.sidecar(redis)
     assert await eventually(lambda: sidecar.metric("cache_redis_keyspace_misses_total")) >= 5000
 
@@ -52,6 +55,21 @@ async def test_a_redis_that_refuses_info_has_no_counters(world):
 async def test_the_region_and_the_version_are_labels(world):
     sidecar = await world.sidecar(region="eu")
     assert await sidecar.metric("cache_info", region="eu", version=version("pannier")) == 1
+
+
+async def test_the_process_has_the_metrics_of_prometheuss_own_client(world):
+    sidecar = await world.sidecar_process()
+    await sidecar.ops("/metrics")  # The first scrape takes memory.
+    text = (await sidecar.ops("/metrics"))[1]
+    ours = {family.name: family for family in text_string_to_metric_families(text)}
+    theirs = ProcessCollector(pid=lambda: sidecar.process.pid, registry=None).collect()
+    assert {name for name in ours if name.startswith("process_")} == {it.name for it in theirs}
+    drifts = {"process_open_fds": 3, "process_start_time_seconds": 1, "process_cpu_seconds": 0.1}
+    for family in theirs:
+        [expected], [sample] = family.samples, ours[family.name].samples
+        drift = 2**22 if family.name.endswith("_bytes") else drifts.get(family.name, 0)
+        assert (ours[family.name].type, sample.name) == (family.type, expected.name)
+        assert sample.value == approx(expected.value, abs=drift)
 
 
 async def test_scrapes_of_many_namespaces_let_the_loop_turn(world, monkeypatch):

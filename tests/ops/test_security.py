@@ -182,6 +182,8 @@ async def test_the_commands_reach_a_guarded_sidecar(world, origin, tls, pems, tm
         ("public cert key", "listen.0: must be a loopback"),
         ("public cert key token", None),
         ("public cert key ca", None),
+        ("public plain", None),
+        ("public plain cert key", "allow_plaintext: set either this or `tls`"),
         ("socket token", "token: guards only host:port"),
         ("short", "token: must be at least 16"),
         ("cert wrong-key", "tls: needs readable PEM files"),
@@ -190,6 +192,7 @@ async def test_the_commands_reach_a_guarded_sidecar(world, origin, tls, pems, tm
 def test_an_address_beyond_loopback_needs_a_guard(pems, parts, complaint):
     choices = {
         "public": ("LISTEN", "0.0.0.0:7420"),
+        "plain": ("ALLOW_PLAINTEXT", "true"),
         "socket": ("LISTEN", "unix:///run/a.sock"),
         "token": ("TOKEN", TOKEN + "\n"),
         "short": ("TOKEN", "hunter2"),

@@ -6,10 +6,26 @@ import pytest
 
 import pannier
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.daemon import lifecycle
+from pannier_sidecar import daemon
 from tests.ops.support import admin, held_get, inspect, logged
 from tests.support.sidecar import NAMESPACE
 from tests.support.waiting import free_port
+
+# What a sidecar with an HTTP origin and Redis has no use for. Each would take memory in every pod.
+UNUSED = {
+    "aiohttp",
+    "asyncpg",
+    "greenlet",
+    "grpc",
+    "opentelemetry",
+    "pannier_sidecar.origins.grpc_source",
+    "pannier_sidecar.origins.postgres_source",
+    "pannier_sidecar.tools",
+    "pannier_sidecar.workers.outbox_drainer",
+    "prometheus_client",
+    "redis",
+    "rich",
+}
 
 
 async def test_it_is_healthy_before_redis_and_the_origin_are_up(world, redis):
@@ -35,6 +51,25 @@ async def test_the_limit_on_open_files_is_raised(world):
     assert soft == hard > 100
 
 
+async def test_it_imports_only_what_its_settings_use(world, redis, origin, tmp_path):
+    listing = tmp_path / "modules"
+    then_listing_modules = (
+        "import pathlib, sys, pannier_sidecar.cli.main as cli; cli.main();"
+        f"pathlib.Path({str(listing)!r}).write_text(' '.join(sys.modules))"
+    )
+    launch = {"command": ("-c", then_listing_modules)}
+    sidecar = await world.sidecar_process(redis, origin, launch=launch)
+    origin.put("a", b"1")
+    assert await sidecar.value("a") == b"1"
+    await sidecar.invalidate("a")
+    assert await sidecar.metric("cache_origin_request_total") == 1
+    await sidecar.terminate()
+
+    imported = set(listing.read_text().split())
+    assert "pannier_sidecar.origins.http_source" in imported
+    assert imported & UNUSED == set()
+
+
 @pytest.mark.parametrize("transport", ["nghttp2", "grpcio"])
 async def test_sigterm_finishes_the_calls_and_leaves_the_fleet(world, redis, origin, transport):
     origin.put("a", b"1")
@@ -56,7 +91,7 @@ async def test_sigterm_finishes_the_calls_and_leaves_the_fleet(world, redis, ori
 
 
 async def test_a_stop_waits_for_a_fill(world, redis, monkeypatch):
-    monkeypatch.setattr(lifecycle, "FILL_PATIENCE", 600)
+    monkeypatch.setattr(daemon, "FILL_PATIENCE", 600)
     settings = redis, None, {"lease_ttl": 600}
     other, sidecar = [await world.sidecar(*settings, shutdown_grace=600) for _ in range(2)]
     lease = (await sidecar.get("a", want_lease=True)).lease
@@ -75,7 +110,7 @@ async def test_a_stop_gives_back_a_lease_that_is_never_filled(world, redis):
 
 
 async def test_a_stop_awaits_no_caller_that_wants_a_lease(world, redis, monkeypatch):
-    monkeypatch.setattr(lifecycle, "FILL_PATIENCE", 0)
+    monkeypatch.setattr(daemon, "FILL_PATIENCE", 0)
     settings = redis, None, {"lease_ttl": 600, "lease_takeover": 600}
     other, sidecar = [await world.sidecar(*settings, shutdown_grace=600) for _ in range(2)]
     assert (await sidecar.get("here", want_lease=True)).lease

@@ -18,7 +18,9 @@ def load(gateway, key, background=False, **fields):
         else:
             ended.set_result(result)
 
-    ended.load = Load(key, on_end, background, **fields)
+    ended.load = Load(key, on_end, background)
+    for name, value in fields.items():
+        setattr(ended.load, name, value)
     gateway.submit([ended.load])
     return ended
 
@@ -34,7 +36,13 @@ async def failure_of(awaitable):
 
 
 async def listing(gateway):
-    return [key async for page in gateway.list_keys() for key in page]
+    keys = []
+
+    async def add(page):
+        keys.extend(page)
+
+    await gateway.list_keys(add)
+    return keys
 
 
 async def load_once_it_works(gateway, key):

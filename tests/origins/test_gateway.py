@@ -11,7 +11,7 @@ from pannier_sidecar.cache.model import CacheError, Code, Record
 from pannier_sidecar.config.origin_settings import BatchingOriginSettings
 from pannier_sidecar.config.templates import KeyTemplate
 from pannier_sidecar.origins.gateway import Gateway
-from pannier_sidecar.origins.source import SourceError
+from pannier_sidecar.origins.source import Source, SourceError
 from tests.origins.checks import failure_of, load, load_all, load_once_it_works
 
 DOWN = SourceError(Code.UNAVAILABLE, "it is down", is_outage=True)
@@ -26,7 +26,7 @@ class Request:
         self.gate.set_result(None)
 
 
-class GatedSource:
+class GatedSource(Source):
     def __init__(self, batch_keys):
         self.batch_keys = batch_keys
         self.arrivals = asyncio.Queue()

@@ -14,6 +14,7 @@ from pannier_sidecar.cache.ports import Load
 from pannier_sidecar.config.origin_settings import BatchingOriginSettings
 from pannier_sidecar.config.templates import KeyTemplate
 from pannier_sidecar.origins.gateway import Gateway
+from pannier_sidecar.origins.source import DirectSource
 
 
 class JumpingSelector(selectors.SelectSelector):
@@ -34,10 +35,8 @@ def simulate(scenario):
         loop.close()
 
 
-class Workers:
+class Workers(DirectSource):
     """An origin that queues what its workers cannot take, and finishes what was given up."""
-
-    batch_keys = 1
 
     def __init__(self, count, seconds):
         self.seconds = seconds
@@ -50,6 +49,12 @@ class Workers:
         self._free_at[worker] = max(self._free_at[worker], loop.time()) + seconds
         timer = loop.call_at(self._free_at[worker], on_end, Record(b"v"))
         return lambda error: (timer.cancel(), error and on_end(error))
+
+    async def fetch(self, keys):
+        raise AssertionError("a load with no trace needs no task")
+
+    async def close(self):
+        pass
 
 
 @dataclass

@@ -133,6 +133,45 @@ async def test_a_silent_origin_is_not_sent_a_whole_backlog(over_http):
     assert gateway.requests < 100
 
 
+async def test_a_backlog_neither_overflows_the_queue_nor_holds_a_read_back(over_http):
+    methods, release = [], asyncio.Event()
+
+    async def handler(request):
+        methods.append(request.method)
+        await release.wait()
+        return web.Response()
+
+    gateway = await over_http(handler, max_concurrency=1, max_queued=2)
+    writing = asyncio.create_task(gateway.write_many(records(20)))
+    await eventually(lambda: methods)
+    read = load(gateway, "k")
+    # The loop's clock counts milliseconds, and a write goes first in a tie.
+    await eventually(lambda: asyncio.get_running_loop().time() > read.load.queued_at)
+    release.set()
+    await read
+    assert await writing == dict.fromkeys(records(20), (0, None))
+    assert methods.index("GET") == 1
+
+
+async def test_a_write_that_is_given_up_ends_at_the_origin_and_alone(over_grpc):
+    arrived, ended, release = [], [], asyncio.Event()
+
+    async def store(request, context):
+        arrived.append(list(request.records))
+        context.add_done_callback(lambda _: ended.extend(request.records))
+        await release.wait()
+        return StoreResponse(versions=dict.fromkeys(request.records, 1))
+
+    gateway = await over_grpc(store, timeout=60)
+    given_up, kept = (asyncio.create_task(gateway.write(key, Record(b""))) for key in "ab")
+    await eventually(lambda: sorted(arrived) == [["a"], ["b"]])
+    given_up.cancel()
+    await eventually(lambda: ended == ["a"])
+    assert gateway.in_flight == 1
+    release.set()
+    assert await kept == (1, None)
+
+
 async def test_failing_writes_do_not_stop_reads(over_http):
     async def handler(request):
         return web.Response(status=503 if request.method == "PUT" else 200)
@@ -220,3 +259,13 @@ async def test_requests_carry_the_trace_of_the_call_that_caused_them(
     trace.set("d")
     await asyncio.gather(*loads, http.write("k", Record(b"")))
     assert sorted(seen) == [f"{name}/origin/links" for name in "abcd"]
+
+
+async def test_a_callers_own_writes_do_not_use_up_its_queue_timeout(over_grpc):
+    async def store(request, context):
+        await asyncio.sleep(0.15)
+        return StoreResponse(versions=dict.fromkeys(request.records, 1))
+
+    gateway = await over_grpc(store, max_concurrency=2, queue_timeout=0.5)
+    results = await gateway.write_many(records(8, 600_000))
+    assert [result.version for result in results.values()] == [1] * 8

@@ -277,7 +277,7 @@ async def test_a_wrong_login_names_its_cause_and_no_password(postgres, gateway_t
 
 async def test_a_missing_extra_is_named(gateway_to, monkeypatch):
     monkeypatch.setitem(sys.modules, "asyncpg", None)
-    with pytest.raises(ValidationError, match=r"pannier\[postgres\]"):
+    with pytest.raises(ValidationError, match="the `postgres` extra"):
         gateway_to(type="postgres", dsn="postgresql://127.0.0.1/db", query=QUERY)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from pannier.v1 import cache_pb2 as pb
 from tests.support.statuses import fails_with
+from tests.support.waiting import outlast
 
 BRIEF = {"ttl": 0.1, "early_refresh_beta": 0}
 # Any read in the second half of the TTL is due.
@@ -15,7 +16,7 @@ async def expired(sidecar, origin):
     origin.put("k", b"v1", tags=["t"])
     await sidecar.get("k")
     origin.put("k", b"v2")
-    await asyncio.sleep(0.102)
+    await outlast(0.1)
 
 
 def seen(reply):
@@ -40,7 +41,7 @@ async def test_stale_while_revalidate_answers_at_once_while_one_load_runs(world,
 async def test_a_stale_window_ends(world, maybe_redis, origin, setting):
     a = await world.sidecar(maybe_redis, origin, {**BRIEF, setting: 0.05})
     await expired(a, origin)
-    await asyncio.sleep(0.05)
+    await outlast(0.05)
     origin.status = 500
     with fails_with("UNAVAILABLE"):
         await a.get("k")
@@ -106,7 +107,7 @@ async def test_five_sidecars_refresh_a_hot_key_once_and_nobody_waits(world, redi
         await sidecar.get("k")
     origin.put("k", b"v2")
     gate = origin.hold("k")
-    await asyncio.sleep(2.002)
+    await outlast(2)
     for sidecar in sidecars:
         reply = await sidecar.get("k")
         assert (reply.value, reply.stale, reply.tier) == (b"v1", False, pb.TIER_L1)
@@ -125,7 +126,7 @@ async def test_in_cache_aside_one_caller_gets_the_value_with_a_lease(world, mayb
     b = await world.sidecar(maybe_redis, None, {**EAGER, "ttl": 3}) if maybe_redis else a
     await a.fill("k", (await a.get("k", want_lease=True)).lease, b"v1")
     await b.get("k")
-    await asyncio.sleep(1.502)
+    await outlast(1.5)
     await a.get("k")  # A reader that takes no leases must not use the turn up.
     replies = await asyncio.gather(*(s.get("k", want_lease=True) for s in (a, b) * 5))
     assert {seen(reply) for reply in replies} == {(b"v1", False)}
@@ -138,7 +139,7 @@ async def test_in_cache_aside_one_caller_gets_the_value_with_a_lease(world, mayb
 async def test_in_cache_aside_a_stale_value_comes_with_one_lease(world, maybe_redis):
     a = await world.sidecar(maybe_redis, None, {**BRIEF, "stale_while_revalidate": "1h"})
     await a.fill("k", (await a.get("k", want_lease=True)).lease, b"v1")
-    await asyncio.sleep(0.102)
+    await outlast(0.1)
     replies = [await a.get("k"), *[await a.get("k", want_lease=True) for _ in range(3)]]
     assert {seen(reply) for reply in replies} == {(b"v1", True)}
     assert [bool(reply.lease) for reply in replies] == [False, True, False, False]

@@ -8,21 +8,25 @@ import tempfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
+import hiredis
 from google.protobuf.message import DecodeError
 
 from pannier.stamps import MAGIC
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.model import Record
-from pannier_sidecar.cache.ports import Token
+from pannier_sidecar.cache.ports import Token, Unavailable
 from pannier_sidecar.config.fields import parse_duration, parse_size
 from pannier_sidecar.config.templates import KeyTemplate, fill
 from pannier_sidecar.fleet.log import entries as log
 from pannier_sidecar.fleet.records import CODEC
+from pannier_sidecar.fleet.redis.connection import Connection
 from pannier_sidecar.fleet.write_queue import format as queued
 from pannier_sidecar.origins.http_headers import limit_lifetime, read_record, retry_after
 from pannier_sidecar.origins.source import SourceError
-from pannier_sidecar.rpc.reads import PlainGets
+from pannier_sidecar.rpc.read_stream import plain_requests
+from pannier_sidecar.rpc.reads import plain_key_at
 from pannier_sidecar.rpc.replies import encode_hit
 from pannier_sidecar.rpc.reuse import StampFile
 from pannier_sidecar.rpc.transport import wire
@@ -92,21 +96,67 @@ def stored_records(data):
     assert CODEC.decode(damaged(encoded, data), b"name") is None
 
 
-PLAIN_GETS = PlainGets()
-
-
 @seeded(b"\x0a\x02ns\x12\x03key", b"\x0a\x01n\x12\x01k\x28\x01", b"\x0a\x01n\x12\x03k\xc3\xa9")
 def get_requests(data):
-    """A request that is recognised by its head is one that protobuf reads the same way."""
-    for message in data, data[:-1] + b"z", data[:-1] + b"\xff", data:
-        framed, request = wire.frame(message), None
-        with suppress(DecodeError):
-            request = pb.GetRequest.FromString(message)
-        if plain := PLAIN_GETS.split(framed):
-            assert request == pb.GetRequest(namespace=plain[0], key=plain[1])
-            assert plain[1]
-        elif request is not None and request.namespace.isascii():
-            PLAIN_GETS.learn(framed, request.namespace, request.key)
+    """A request that is recognised without protobuf is one that protobuf reads the same way."""
+    if key_at := plain_key_at(b"before" + data + b"after", 6, 6 + len(data)):
+        with suppress(UnicodeDecodeError):
+            name, key = data[2 : key_at - 8].decode(), data[key_at - 6 :].decode()
+            assert key and pb.GetRequest.FromString(data) == pb.GetRequest(namespace=name, key=key)
+
+
+def stream_of(**more):
+    read = pb.StreamRead(id=7, request=pb.GetRequest(namespace="ns", key="key"), **more)
+    return pb.GetStreamRequest(reads=[read, read]).SerializeToString()
+
+
+@seeded(stream_of(), stream_of(timeout_ms=70_000), stream_of(timeout_ms=1, traceparent="t"))
+def stream_reads(data):
+    """So is a stream's message, of which nothing but the timeouts is passed over."""
+    if places := plain_requests(data):
+        try:
+            requests = [pb.GetRequest.FromString(data[at : at + data[at - 1]]) for at in places]
+        except DecodeError:
+            return
+        message = pb.GetStreamRequest.FromString(data)
+        for read in message.reads:
+            read.timeout_ms = 0
+        ids = [int.from_bytes(data[at - 6 : at - 2], "little") for at in places]
+        reads = [pb.StreamRead(id=i, request=r) for i, r in zip(ids, requests, strict=True)]
+        assert message == pb.GetStreamRequest(reads=reads)
+
+
+@seeded(
+    b"*2\r\n$1\r\na\r\n:7\r\n+OK\r\n", b"-MOVED 1 a:2\r\n", b"*-1\r\n*0\r\n", b"%1\r\n_\r\n,1.5\r\n"
+)
+def redis_replies(data):
+    """Whatever Redis sends, each call ends with a reply or as Unavailable."""
+
+    async def receive():
+        connection = Connection("redis", 1)
+        connection.connection_made(Mock(is_closing=lambda: False))
+        connection.on_message = lambda *_: None
+        calls = [connection.call("GET", "k"), connection.read_hashes(["k"], ["a", "b"])]
+        connection.data_received(data)
+        connection.close()
+        for result in await asyncio.gather(*calls, return_exceptions=True):
+            assert isinstance(result, Unavailable) or not isinstance(result, Exception)
+
+    asyncio.run(receive())
+
+
+@seeded(b"value\0", b"\xff\0\r\n")
+def redis_commands(data):
+    sent, arguments = [], (data, text_of(data), -len(data), 2**64)
+
+    async def send():
+        connection = Connection("redis", 1)
+        connection.connection_made(Mock(is_closing=lambda: False, write=sent.append))
+        connection.call("SET", *arguments)
+        connection.close()
+
+    asyncio.run(send())
+    assert sent == [hiredis.pack_command(("SET", *arguments))]
 
 
 @seeded(b"", b"value")

@@ -8,9 +8,8 @@ import pytest
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.rpc.read_stream import PATH
 from pannier_sidecar.rpc.transport import PREFIX_BYTES, budget
-from pannier_sidecar.rpc.transport.budget import BUFFER_BYTES
 from tests.stress.calls import connected, expect, flood_stream, request
-from tests.support.read_stream import encode, read
+from tests.support.read_stream import answers_in, encode, read
 from tests.support.sidecar import NAMESPACE
 from tests.support.waiting import eventually, growth_by_turn
 
@@ -49,18 +48,20 @@ async def test_the_log_comes_before_a_flood_of_hits(world, redis):
 
 async def test_dropped_clients_are_counted_and_their_cause_is_logged(world):
     pod, value = await world.sidecar_process(), bytes(1_000_000)
+    count = budget.SHORT_BYTES // len(value) + 20
     await pod.call("Set", key="k", record={"value": value})
-    count = 2 * BUFFER_BYTES // len(value)
+    for n in range(count):  # Equal replies would share one copy.
+        await pod.call("Set", key=str(n), record={"value": value[n:]})
     with connected(pod, count, window=0) as clients:
-        for client in clients:
-            client.begin(**request("Get", key="k"))
+        for n, client in enumerate(clients):
+            client.begin(**request("Get", key=str(n)))
             client.flush()
 
         async def many_are_dropped():
-            return await pod.metric("cache_transport_shed_total", cause="stalled_reader") > 10
+            return await pod.metric("cache_transport_shed_total", cause="stalled_client") > 10
 
         await eventually(many_are_dropped)
-    assert causes_logged(pod) == ["stalled_reader"]
+    assert causes_logged(pod) == ["stalled_client"]
     assert await pod.value("k") == value
 
 
@@ -98,11 +99,15 @@ async def test_only_misses_that_waited_half_their_deadline_are_refused(world, ca
 async def test_reads_that_waited_half_their_deadline_on_a_stream_are_refused(world):
     """Thousands are held up, here by two answers that the client does not read yet."""
     pod, count = await world.sidecar(), 5000
-    with connected(pod, 1, window=0) as (client,):
-        stream_id = client.begin(path=PATH, end=False)
-        for n in (count, count + 1):
-            client.h2.send_data(stream_id, encode(read(n, "miss")))
-            await asyncio.to_thread(client.upload)
+    with connected(pod, 1, window=1) as (client,):
+        stream_id = client.begin(encode(read(count, "miss")), path=PATH, end=False)
+        # One answer must be half sent before the other is ready, or both leave in one message.
+        while not client.responses[stream_id].body:
+            await asyncio.to_thread(client.exchange)
+        client.h2.set_local_window_size(0, stream_id=stream_id)
+        client.h2.send_data(stream_id, encode(read(count + 1, "miss")))
+        client.flush()
+        await pod.reaches("cache_read_duration_seconds_count", 2, tier="miss")
         for n in range(count):
             timeout_ms = 400 if n % 2 else 3_600_000
             client.h2.send_data(stream_id, encode(read(n, "miss", timeout_ms)))
@@ -115,7 +120,11 @@ async def test_reads_that_waited_half_their_deadline_on_a_stream_are_refused(wor
         await eventually(has_sent_all)
         await asyncio.sleep(0.25)  # Half of the deadline, and a little more.
         client.h2.set_local_window_size(1 << 30, stream_id=stream_id)
-        await asyncio.to_thread(client.wait, stream_id)
+        response = await asyncio.to_thread(client.wait, stream_id)
+    answers = answers_in(memoryview(response.body))
+    refused = [each.id for each in answers if each.response.outcome == pb.OUTCOME_FAILED]
+    assert len(answers) == count + 2
+    assert sorted(refused) == list(range(1, count, 2))
     assert await pod.metric("cache_transport_shed_total", cause="late_read") == count / 2
 
 
@@ -146,7 +155,7 @@ async def test_a_large_invalidate_lets_the_loop_turn(world, redis, kind):
 
 
 async def test_streams_that_are_not_read_hold_no_copies_of_a_large_value(world, monkeypatch):
-    monkeypatch.setattr(budget, "BUFFER_BYTES", 2 << 20)
+    monkeypatch.setattr(budget, "SHORT_BYTES", 2 << 20)
     pod, streams = await world.sidecar(), 30
     await pod.call("Set", key="k", record={"value": bytes(1_000_000)})
     await pod.get("k")

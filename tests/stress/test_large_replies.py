@@ -2,10 +2,10 @@
 
 import asyncio
 
-from pannier_sidecar.rpc.transport.budget import BUFFER_BYTES
+from pannier_sidecar.rpc.transport.budget import TOTAL_BYTES
 
 VALUE = bytes(1_000_000)
-CALLS = 3 * BUFFER_BYTES // len(VALUE)
+CALLS = TOTAL_BYTES // len(VALUE)
 
 
 async def test_a_stampede_on_a_large_value_is_served_by_one_load(world, origin):

@@ -3,7 +3,7 @@ from itertools import count
 import grpc
 
 from pannier.v1 import cache_pb2 as pb
-from pannier_sidecar.rpc.transport import frame
+from pannier_sidecar.rpc.transport import PREFIX_BYTES, frame
 from tests.support.sidecar import NAMESPACE, TIMEOUT
 
 
@@ -16,6 +16,15 @@ def read(read_id, key, timeout_ms=0, traceparent="", **fields):
 
 def encode(*reads, cancel=()):
     return frame(pb.GetStreamRequest(reads=reads, cancelled_ids=cancel).SerializeToString())
+
+
+def answers_in(body):
+    answers = []
+    while body:
+        end = PREFIX_BYTES + int.from_bytes(body[1:PREFIX_BYTES])
+        answers += pb.GetStreamResponse.FromString(bytes(body[PREFIX_BYTES:end])).answers
+        body = body[end:]
+    return answers
 
 
 class ReadStream:

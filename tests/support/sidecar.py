@@ -121,6 +121,10 @@ class EmbeddedSidecar(Sidecar):
         self._connect(*self.daemon.addresses.result())
         return self
 
+    def drop_grace(self):
+        """The next stop will not wait for a Redis that the test has left dead."""
+        self.daemon.settings = self.daemon.settings.model_copy(update={"shutdown_grace": 0})
+
     async def stop(self):
         await self.channel.close()
         self.daemon.stop()

@@ -72,7 +72,7 @@ class Standalone:
     """`shards` holds each primary followed by its replicas."""
 
     def __init__(self, world, *, acl="", detection_ms=NEVER_MS):
-        """`acl` is added to the manual's rule. A server is down after `detection_ms`."""
+        """`acl` is added to the manual's rule. A silent server is down after `detection_ms`."""
         self.network = Network()
         self.shards = []
         self._world, self._acl, self._detection_ms = world, acl, detection_ms
@@ -100,6 +100,9 @@ class Standalone:
 
     def shard_of(self, node):
         return next(shard for shard in self.shards if node in shard)
+
+    async def allow_failovers(self, is_allowed):
+        """Sentinels heed `detection_ms` only while this allows it. A Cluster always does."""
 
     async def settled(self):
         """Waits until each server has its role, whatever failovers have happened."""
@@ -147,7 +150,7 @@ class Sentinel(Standalone):
                 SENTINEL_RULE,
                 f"sentinel monitor {SERVICE} 127.0.0.1 {self.primary().public_port} "
                 f"{sentinels // 2 + 1}",
-                f"sentinel down-after-milliseconds {SERVICE} {self._detection_ms}",
+                f"sentinel down-after-milliseconds {SERVICE} {NEVER_MS}",
                 f"sentinel failover-timeout {SERVICE} 3000",
                 sentinel=True,
             )
@@ -168,6 +171,12 @@ class Sentinel(Standalone):
             "password": PASSWORD,
         }
         return {"url": self.url(first, user), "sentinel": sentinel, **more}
+
+    async def allow_failovers(self, is_allowed):
+        """Sentinels watch through the proxies, so a pause of the test's loop looks like a death."""
+        after_ms = self._detection_ms if is_allowed else NEVER_MS
+        for sentinel in self.sentinels:
+            await sentinel.ask("SENTINEL", "SET", SERVICE, "down-after-milliseconds", after_ms)
 
     async def promote_replica(self, primary, *, gracefully=False):
         """The old primary may be alive or not, and goes on taking writes for a moment."""
@@ -211,10 +220,13 @@ class Cluster(Standalone):
         ]
         slots = REDIS_CLUSTER_HASH_SLOTS
         self._shard_of_slot = [self.shards[slot * shards // slots] for slot in range(slots)]
-        for number, shard in enumerate(self.shards):
+        for shard in self.shards:
             own = [slot for slot in range(slots) if self._shard_of_slot[slot] is shard]
-            await shard[0].ask("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
             await shard[0].ask("CLUSTER", "ADDSLOTSRANGE", own[0], own[-1])
+        # Nodes that start at one epoch race to raise it. A replica could then tie with its primary,
+        # which may undo its takeover.
+        for epoch, node in enumerate(reversed(self.nodes), start=1):
+            await node.ask("CLUSTER", "SET-CONFIG-EPOCH", epoch)
         for index, node in enumerate(self.nodes):
             for other in self.nodes[:index]:
                 await node.ask("CLUSTER", "MEET", "127.0.0.1", other.public_port, other.bus_port)

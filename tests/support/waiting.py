@@ -1,10 +1,11 @@
 import asyncio
 import inspect
+import time
 from contextlib import contextmanager
 
 from examples.shortener.local_postgres import free_port, reservations
 
-__all__ = ["eventually", "free_port", "growth_by_turn", "releasing_ports"]
+__all__ = ["eventually", "free_port", "growth_by_turn", "outlast", "releasing_ports"]
 
 
 async def eventually(check, within=20):
@@ -16,6 +17,17 @@ async def eventually(check, within=20):
             return result
         assert asyncio.get_running_loop().time() < deadline, f"never true: {check}"
         await asyncio.sleep(0.005)
+
+
+async def outlast(seconds):
+    """Waits until a TTL or a bound of `seconds`, which has begun by now, is surely over.
+
+    A plain sleep is not enough. uvloop's timers can fire a millisecond early, and Redis keeps a key
+    through the whole of its last millisecond.
+    """
+    over_at = time.monotonic() + seconds + 0.002
+    while (left := over_at - time.monotonic()) > 0:
+        await asyncio.sleep(max(left, 0.001))
 
 
 @contextmanager

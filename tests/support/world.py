@@ -43,6 +43,8 @@ class World(AsyncExitStack):
 
     async def _keep(self, sidecar, join):
         self.push_async_callback(sidecar.stop)
+        if isinstance(sidecar, EmbeddedSidecar):
+            self.callback(sidecar.drop_grace)
         if join:
             await sidecar.joined()
         return sidecar

@@ -1,10 +1,17 @@
 """Slots that move, and shards that come back from an old snapshot."""
 
+import asyncio
+from itertools import product
+from random import Random
+
 import pytest
+from structlog.testing import capture_logs
 
 from pannier.v1 import cache_pb2 as pb
+from pannier_sidecar.fleet.redis.topology import key_slot
 from tests.support.statuses import fails_with
 from tests.support.topologies import LOG_KEY
+from tests.support.waiting import eventually, free_port
 from tests.topologies.fleets import stored_as, tiers, values
 
 
@@ -15,6 +22,19 @@ async def fleet(deploy):
 
 def data_primary(fleet):
     return next(node for node in fleet.redis.nodes if node is not fleet.redis.primary())
+
+
+async def test_keys_have_the_slots_that_redis_gives_them(world):
+    redis, random = (
+        await world.redis("cluster-enabled yes", f"cluster-port {free_port()}"),
+        Random(1),
+    )
+    keys = [bytes(key) for length in range(7) for key in product(b"{}a", repeat=length)]
+    keys += [random.randbytes(random.randrange(300)) for _ in range(500)]
+    pipeline = redis.client.pipeline(transaction=False)
+    for key in keys:
+        pipeline.execute_command("CLUSTER", "KEYSLOT", key)
+    assert [key_slot(key) for key in keys] == await pipeline.execute()
 
 
 async def test_a_slot_is_served_and_invalidated_throughout_its_migration(fleet):
@@ -135,6 +155,21 @@ async def test_a_delete_that_missed_its_shard_is_run_by_whoever_reaches_it_first
         b = await fleet.sidecar("b", delay=600)
         assert await b.value(changed) == b"new"
         assert await tiers(b, [kept]) == {"L2"}
+
+
+async def test_a_stop_waits_for_a_delete_that_missed_its_shard(fleet):
+    a, node = await fleet.sidecar("a", delay=600), data_primary(fleet)
+    [key] = fleet.keys_on(node, 1)
+    await fleet.cache(a, [key], b"old")
+
+    with fleet.redis.network.cut("a", node.public_port):
+        with fails_with("UNAVAILABLE", "retried"):
+            await a.invalidate(key)
+        with capture_logs() as lines:
+            stopping = asyncio.create_task(a.stop())
+            await eventually(lambda: any("waiting to log" in line["event"] for line in lines))
+    await stopping
+    assert not a.daemon.has_lost_invalidations
 
 
 async def test_a_dead_shard_holds_up_no_other_shards_keys(fleet):

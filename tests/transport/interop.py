@@ -12,12 +12,12 @@ from collections import defaultdict
 import grpc
 import uvloop
 
-from pannier_sidecar.rpc.handlers import servicer_methods
+from pannier_sidecar.rpc.servicer import servicer_methods
 from pannier_sidecar.rpc.transport import (
     PREFIX_BYTES,
-    SERVERS,
     Method,
     StatusError,
+    create_server,
     frame,
     parse_request,
 )
@@ -82,7 +82,7 @@ class Interop:
 
     async def upload(self, _, now, stream):
         reply = pb.Reply()
-        async for message in stream.requests():
+        async for message in stream:
             request = parse(message)
             await self.obey(request)
             reply.received_bytes += len(request.payload)
@@ -96,7 +96,7 @@ class Interop:
         await self.obey(request)
 
     async def duplex(self, _, now, stream):
-        async for message in stream.requests():
+        async for message in stream:
             request = parse(message)
             for size in request.reply_sizes:
                 reply = pb.Reply(payload=bytes(size), received_crc=zlib.crc32(request.payload))
@@ -128,7 +128,7 @@ class Interop:
         if request.crash:
             raise ValueError("asked to crash")
         if request.status_code:
-            raise StatusError(CODES[request.status_code], request.status_message)
+            raise StatusError(request.status_code, request.status_message)
 
 
 @functools.cache
@@ -152,7 +152,7 @@ def make_server(kind):
         "Duplex": Method(interop.duplex, awaits=True, streams_requests=True, streams_replies=True),
         **servicer_methods(service, interop),
     }
-    server = SERVERS[kind](MAX_MESSAGE_BYTES)
+    server = create_server(kind, MAX_MESSAGE_BYTES)
     server.add_service(service.full_name, methods)
     return server
 

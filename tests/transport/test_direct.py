@@ -8,7 +8,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from pannier_sidecar.rpc.transport import SERVERS, Method, frame
+from pannier_sidecar.rpc.transport import Method, create_server, frame
 from tests.transport.interop import DIRECT, HIT, pb, services
 from tests.transport.raw_client import RawClient, encode
 
@@ -92,7 +92,7 @@ async def test_a_trace_is_current_in_the_handler_and_lasts_until_the_reply(kind)
         events.append(current.get())
         responder.send(frame(b"reply"))
 
-    server = SERVERS[kind](100)
+    server = create_server(kind, 100)
     server.add_service("interop.Interop", {"Direct": Method(handle)})
     server.options.around_calls = around
     (address,) = await server.start(["127.0.0.1:0"])

@@ -1,5 +1,6 @@
 """Clients that take much or give nothing back. Well-behaved callers are served throughout."""
 
+import asyncio
 import select
 from contextlib import ExitStack
 
@@ -9,7 +10,16 @@ from grpc import StatusCode
 
 from pannier_sidecar.rpc.transport import budget
 from pannier_sidecar.rpc.transport.call import WINDOW_BYTES
-from tests.transport.interop import DIRECT, HIT, UNARY, allow_many_sockets, pb, services
+from tests.support.waiting import eventually
+from tests.transport.interop import (
+    DIRECT,
+    HIT,
+    UNARY,
+    allow_many_sockets,
+    make_server,
+    pb,
+    services,
+)
 from tests.transport.raw_client import LARGEST_WINDOW, RawClient, encode
 
 MIB = 1 << 20
@@ -128,11 +138,11 @@ def test_clients_that_never_read_are_dropped_once_past_the_budget(connect, stub)
     idle = connect()
     upload = idle.begin(encode(payload=b"1"), path=UPLOAD, end=False)
     idle.sync()
-    clients = [connect(window=0) for _ in range(100)]
-    for client in clients:
-        client.begin(encode(reply_sizes=[MIB]))
+    clients = [connect(window=0) for _ in range(90)]
+    for extra, client in enumerate(clients):  # Equal replies would share one copy.
+        client.begin(encode(reply_sizes=[MIB + extra]))
         client.flush()
-    wait_until_dropped(clients, 100 - budget.BUFFER_BYTES // MIB)
+    wait_until_dropped(clients, 90 - budget.SHORT_BYTES // MIB)
     idle.h2.end_stream(upload)
     assert idle.wait(upload).reply.received_bytes == 1
 
@@ -150,7 +160,7 @@ def test_large_requests_take_turns_and_lose_theirs_if_they_stall(connect, stub):
 
 
 def test_large_replies_past_the_limit_are_refused_while_small_ones_go_on(connect, stub, gate):
-    client, count = connect(window=0), budget.MAX_REPLY_BYTES // MIB + 10
+    client, count = connect(window=0), budget.TOTAL_BYTES // MIB + 10
     for extra in range(count):
         client.begin(encode(gate=gate, reply_sizes=[MIB + extra]), path=DIRECT)
     client.sync()
@@ -161,12 +171,12 @@ def test_large_replies_past_the_limit_are_refused_while_small_ones_go_on(connect
     refused = [response for response in client.responses.values() if response.closed]
     assert {response.code for response in refused} == {StatusCode.RESOURCE_EXHAUSTED}
     assert len(refused) == 10
-    assert str(budget.MAX_REPLY_BYTES) in refused[0].details
+    assert str(budget.TOTAL_BYTES) in refused[0].details
     assert stub.Unary(pb.Request(payload=HIT)).from_shortcut
 
 
 def test_equal_replies_count_once(stub, gate):
-    count = 2 * budget.MAX_REPLY_BYTES // MIB
+    count = 2 * budget.TOTAL_BYTES // MIB
     calls = [stub.Direct.future(pb.Request(gate=gate, reply_sizes=[MIB])) for _ in range(count)]
     stub.Observe(pb.Gate(name=gate, arrived=count))
     stub.Open(pb.Gate(name=gate))
@@ -189,11 +199,30 @@ def test_calls_that_waited_for_their_client_run_once_each(connect, stub, gate, p
 def test_unfinished_requests_have_a_limit(connect, stub, connections):
     clients, body = [connect() for _ in range(connections)], encode(payload=bytes(60_000))
     for client in clients:
-        for _ in range(budget.MAX_REQUEST_BYTES // 60_000 // connections + 10):
+        for _ in range(budget.REQUEST_BYTES // 60_000 // connections + 10):
             client.begin(body, end=False)
     while not (refused := [r for c in clients for r in c.responses.values() if r.closed]):
         for client in clients:
             client.sync()
     response = refused[0]
     assert response.code == StatusCode.RESOURCE_EXHAUSTED
-    assert str(budget.MAX_REQUEST_BYTES) in response.details
+    assert str(budget.TOTAL_BYTES) in response.details
+
+
+async def test_a_client_that_leaves_holds_nothing():
+    server = make_server("nghttp2")
+    (address,) = await server.start(["127.0.0.1:0"])
+    try:
+        with RawClient(address, window=0) as client:
+            for _ in range(30):  # More than have a turn.
+                client.begin(encode(payload=bytes(MIB))[:-1], end=False)
+            client.begin(encode(reply_sizes=[100_000]), path=DOWNLOAD)
+            await asyncio.to_thread(client.upload)
+            for size in [10, MIB, MIB, *range(MIB, MIB + 20)]:  # More than may start.
+                client.begin(encode(payload=HIT, reply_sizes=[size]))
+            await asyncio.to_thread(client.upload)
+            assert server.budget.held_bytes > budget.UPLOAD_BYTES + budget.CONNECTION_BYTES // 2
+        await eventually(lambda: not server.budget.accounts)
+        assert (server.budget.held_bytes, server.budget.request_bytes) == (0, 0)
+    finally:
+        await server.stop(0)

@@ -4,15 +4,19 @@ Nothing that the cache decides depends on these notes. All namespaces share a fi
 and each is filed under the hash of its key or tag, so that a long name takes no more room.
 """
 
+from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Final, Generic, Literal, NamedTuple, TypeVar
 
-from pannier_sidecar.cache.model import ANY_TAG, Record
+from pannier_sidecar.cache.model import ANY_TAG, NEVER, Record
 from pannier_sidecar.cache.ports import Invalidation
 
 # Each table keeps at least this many of its newest notes, and at most twice as many.
-KEY_NOTES, OTHER_NOTES = 5_000, 2_000
-MAX_TEXT_CHARACTERS = 120
+KEY_NOTES: Final = 5_000
+OTHER_NOTES: Final = 2_000
+MAX_TEXT_CHARACTERS: Final = 120
+# Only these notes hold their keys, so that `pannier top` can name them.
+TOO_LARGE_NOTES: Final = 100
 
 Refusal = Literal[
     "max_value_bytes",
@@ -25,6 +29,7 @@ Refusal = Literal[
     "held_off",
     "deleted_since_miss",
     "load_failed",
+    "redis_full",
 ]
 
 
@@ -59,9 +64,12 @@ class _NoteTable(Generic[Note]):
 
     def put(self, salt: int, names: Iterable[str], note: Note) -> None:
         for name in names:
-            if len(self._newer) >= self._most:
-                self._older, self._newer = self._newer, {}
-            self._newer[hash(name) ^ salt] = note
+            self.set(hash(name) ^ salt, note)
+
+    def set(self, code: int, note: Note) -> None:
+        if len(self._newer) >= self._most:
+            self._older, self._newer = self._newer, {}
+        self._newer[code] = note
 
     def discard(self, code: int) -> None:
         self._newer.pop(code, None)
@@ -76,6 +84,7 @@ class Notes:
         self.tags = _NoteTable[Invalidated](OTHER_NOTES)
         self.sets = _NoteTable[Invalidated](OTHER_NOTES)
         self.refusals = _NoteTable[RefusalNote](OTHER_NOTES)
+        self.stored_at = _NoteTable[float](OTHER_NOTES)
 
 
 class Absences:
@@ -83,6 +92,8 @@ class Absences:
 
     def __init__(self, namespace: str, notes: Notes) -> None:
         self.everything: Invalidated | None = None
+        self.too_large: deque[tuple[str, int, float]] = deque(maxlen=TOO_LARGE_NOTES)
+        """Keys, with their values' bytes and the time."""
         self._notes = notes
         self._salt = hash((namespace,))
         self._last_of_any_tag: Invalidated | None = None
@@ -110,10 +121,11 @@ class Absences:
 
     def note_record(self, key: str, reason: Refusal, record: Record, now: float) -> None:
         """Like `note_refusal`, with what it was about the record that counted."""
-        detail = ""
         if reason == "max_value_bytes":
-            detail = f"{len(record.value or b''):,} bytes"
-        elif reason == "max_tags_per_record":
+            self.note_too_large(key, len(record.value or b""), now)
+            return
+        detail = ""
+        if reason == "max_tags_per_record":
             detail = f"{len(record.tags):,} tags"
         elif reason == "no_store":
             detail = record.no_store_cause
@@ -121,12 +133,23 @@ class Absences:
             detail = f"version {record.version}" if record.version else "no version"
         self.note_refusal(key, reason, detail, now)
 
-    def note_stored(self, key: str) -> None:
+    def note_too_large(self, key: str, size: int, now: float) -> None:
+        """The size is 0 if a client kept that back along with the value."""
+        self.too_large.append((key, size, now))
+        detail = f"{size:,} bytes" if size else "its client did not send it"
+        self.note_refusal(key, "max_value_bytes", detail, now)
+
+    def note_stored(self, key: str, now: float) -> None:
         """What came before no longer explains anything."""
         notes, code = self._notes, hash(key) ^ self._salt
         notes.keys.discard(code)
         notes.sets.discard(code)
         notes.refusals.discard(code)
+        notes.stored_at.set(code, now)
+
+    def stored_at(self, key: str) -> float:
+        """When this sidecar last stored the key, or NEVER."""
+        return self._notes.stored_at.get(hash(key) ^ self._salt) or NEVER
 
     def of_key(self, key: str) -> Invalidated | None:
         return self._notes.keys.get(hash(key) ^ self._salt)

@@ -3,21 +3,33 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from math import inf
+from typing import Final
 
+from pannier_sidecar.cache import provenance
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Entry
 from pannier_sidecar.cache.namespace import Cache
-from pannier_sidecar.cache.ports import Fleet, Invalidation, Mode, Receipt, Token, Write
+from pannier_sidecar.cache.ports import (
+    KINDS_BY_MODE,
+    Invalidation,
+    LogWriter,
+    Mode,
+    OnLogged,
+    Receipt,
+    Token,
+    Write,
+)
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.cache.write import may_store, was_deleted_since_miss
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 
 
-class Alone(Fleet):
+class Alone(LogWriter):
     def __init__(self, cache: Cache, name: str, first_position: int) -> None:
         """The first position must be past those of earlier runs, which clients may still hold."""
+        self.writer = self.confirmer = self
         self._cache = cache
         self._name = name
         self._trust = trust = cache.context.trust
@@ -26,21 +38,30 @@ class Alone(Fleet):
     def l2(self, namespace: str, settings: NamespaceSettings) -> None:
         return None
 
-    def submit(self, invalidation: Invalidation) -> asyncio.Future[Token]:
-        self._apply(invalidation)
-        return self._logged()
+    def submit(
+        self, invalidation: Invalidation, write: Write | None = None, on_end: OnLogged | None = None
+    ) -> asyncio.Future[Token]:
+        if write is None:
+            self._apply(invalidation)
+        else:
+            self._write(invalidation, write)
+        logged = asyncio.Future[Token]()
+        logged.set_result(Token("0", self._trust.position, "0"))
+        if on_end is not None:
+            on_end(logged)
+        return logged
 
-    def write(self, namespace: str, write: Write) -> asyncio.Future[Token]:
+    def _write(self, invalidation: Invalidation, write: Write) -> None:
         key, record, now = write.key, write.record, self._cache.context.clock()
-        target = self._cache.namespaces.get(namespace)
+        target = self._cache.namespaces.get(invalidation.namespace)
         position, entry = self._trust.position + 1, None
-        write.outcome = "unchanged" if write.mode.is_conditional else "invalidated"
-        if target is not None and write.mode.is_atomic:
+        write.outcome = "unchanged" if write.is_conditional else "invalidated"
+        if target is not None and write.is_atomic:
             entry = carry_out(target.store, write, position, now)
         elif target is not None and may_store(target.store, write, now):
-            write.outcome, entry = "stored", target.store.entry_of(record, 0, position, now, now)
+            write.outcome, entry = "stored", _entry_of(target.store, write, position, now)
         if write.outcome != "unchanged":
-            self._apply(write.invalidation(namespace))
+            self._apply(invalidation)
         if target is not None and entry is not None:
             target.store.keep(key, entry)
             if entry.is_original:
@@ -49,11 +70,10 @@ class Alone(Fleet):
                     target.store.marks.check_originals = target.store.drop_invalidated
             if record.version and target.store.origin is None:
                 target.store.versions.see_cached(key, record.version, entry.fresh_until)
-        return self._logged()
 
-    def writing(
+    async def writing(
         self, namespace: str, key: str, seconds: float
-    ) -> AbstractAsyncContextManager[None]:
+    ) -> AbstractContextManager[None]:
         return nullcontext()
 
     async def purge(self, token: Token) -> Receipt:
@@ -77,22 +97,23 @@ class Alone(Fleet):
             target.store.versions.outlive_values(invalidation.keys, cache.context.clock())
         cache.apply(invalidation, self._trust.position + 1, has_begun=False)
 
-    def _logged(self) -> asyncio.Future[Token]:
-        logged = asyncio.Future[Token]()
-        logged.set_result(Token("0", self._trust.position, "0"))
-        return logged
+
+def _entry_of(store: Store, write: Write, position: int, now: float) -> Entry:
+    # With no Redis, a write-through has no lease, and is checked as a writer's Set is.
+    kind = KINDS_BY_MODE[write.mode] if store.origin is None else provenance.SET_THROUGH
+    return store.entry_of(write.record, store.context.load_ids.new(kind), position, now, now)
 
 
 # Add, Increment, Touch and Delete on L1, for a sidecar with no Redis.
 
 
-NOT_A_COUNTER = CacheError(
+NOT_A_COUNTER: Final = CacheError(
     Code.FAILED_PRECONDITION, "the key's value is not a 64-bit integer in decimal text"
 )
-OVERFLOW = CacheError(Code.FAILED_PRECONDITION, "the counter would overflow 64 bits")
+OVERFLOW: Final = CacheError(Code.FAILED_PRECONDITION, "the counter would overflow 64 bits")
 # As Redis reads one: no plus sign, no spaces and no leading zeros.
-_INTEGER = re.compile(rb"0|-?[1-9][0-9]{0,18}")
-_INT64 = range(-(1 << 63), 1 << 63)
+_INTEGER: Final = re.compile(rb"0|-?[1-9][0-9]{0,18}")
+_INT64: Final = range(-(1 << 63), 1 << 63)
 
 
 def carry_out(store: Store, write: Write, position: int, now: float) -> Entry | None:
@@ -105,7 +126,7 @@ def carry_out(store: Store, write: Write, position: int, now: float) -> Entry | 
         write.outcome = "invalidated"
     elif entry is None:
         if not (write.record.no_store or was_deleted_since_miss(store, write, now)):
-            write.count, new = write.delta, store.entry_of(write.record, 0, position, now, now)
+            write.count, new = write.delta, _entry_of(store, write, position, now)
     elif write.mode is Mode.TOUCH:
         ttl, write.count = store.freshness.ttl(write.record), int(entry.fresh_until - now)
         store.freshness.note_ttl(ttl)
@@ -128,5 +149,6 @@ def _increment(store: Store, write: Write, entry: Entry) -> Entry | None:
         write.count = count
         reply = context.encode(b"%d" % count, context.version_of(entry.reply))
         # A copy that is counted in becomes an original.
-        return replace(entry, reply=reply, load_seconds=0, must_revalidate=True)
+        load_id = context.load_ids.new(provenance.INCREMENT)
+        return replace(entry, reply=reply, load_id=load_id, load_seconds=0, must_revalidate=True)
     return None

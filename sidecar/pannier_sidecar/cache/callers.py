@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from math import inf
+from typing import Final
 
 from pannier_sidecar.cache.flight import Call, Flight
 from pannier_sidecar.cache.freshness import Action, decide
@@ -21,8 +22,8 @@ from pannier_sidecar.cache.model import (
 from pannier_sidecar.cache.store import Store
 
 # What one key costs while it waits: its flight, and its places in a few tables.
-WAITING_KEY_BYTES = 400
-MAX_KEYS_OF_A_SMALL_CALL = 16
+WAITING_KEY_BYTES: Final = 400
+MAX_KEYS_OF_A_SMALL_CALL: Final = 16
 
 
 class BatchCall(Call):
@@ -140,6 +141,18 @@ def decide_for(call: Call, key: str, entry: Entry, now: float) -> Action:
     return action
 
 
+def displaced_by(call: Call, key: str, entry: Entry, now: float) -> Answer | None:
+    """The value that this entry replaced, if the call can use it.
+
+    Two releases of an application may each fail to decode the other's value. They would otherwise
+    replace it in turns, with a load for every read.
+    """
+    store = call.store
+    if decide(entry, store.settings, now, store.trust.confirmed_until(entry)) is Action.LOAD:
+        return None
+    return fall_back(call, Answer(Served.L1, store.displaced_by(key, entry)), 0, now)
+
+
 # What a flight means to one of the calls that wait for it. These functions change nothing.
 
 
@@ -155,7 +168,8 @@ def before_landing(call: Call, flight: Flight, now: float) -> Answer | None:
         grace = call.store.freshness.stale_window if takes_stale else 0
         answer = fall_back(call, flight.fallback, grace, now)
     if lease:
-        return (answer or flight.miss)._replace(lease=lease)
+        answer = answer or flight.miss
+        return Answer(answer.served, answer.entry, answer.stale, lease, unsure=answer.unsure)
     if answer is not None or is_loader or not flight.is_loading:
         return answer
     # A call with a lease waits for no load, or two such calls could wait for each other.
@@ -202,8 +216,10 @@ def provisional(flight: Flight, fallback: Answer, now: float) -> Answer | None:
     if entry is None or not (entry.is_provisional and flight.is_unsure):
         return None
     answer = Answer(Served.L1, replace(entry, recheck_at=entry.fresh_until))
-    will_do = all(fall_back(call, answer, 0, now) == answer for call in flight.calls)
-    return answer if will_do else None
+    for call in flight.calls:
+        if (its := fall_back(call, answer, 0, now)) is None or its.stale:
+            return None
+    return answer
 
 
 def _without_value(call: Call, flight: Flight, result: Answer, now: float) -> Answer | None:

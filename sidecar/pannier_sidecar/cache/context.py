@@ -8,7 +8,9 @@ from typing import Protocol
 from pannier_sidecar.cache.absences import Notes
 from pannier_sidecar.cache.history import Budget
 from pannier_sidecar.cache.l1 import L1
+from pannier_sidecar.cache.l1.table import Table
 from pannier_sidecar.cache.ports import Invalidation
+from pannier_sidecar.cache.provenance import LoadIds
 from pannier_sidecar.cache.validity import OlderChanges, Trust
 from pannier_sidecar.config.settings import LimitSettings
 
@@ -83,17 +85,18 @@ class Context:
     """Reads the version back out of such a reply."""
     value_of: Callable[[bytes], bytes]
     """Reads the value back out of such a reply."""
+    load_ids: LoadIds
     older_changes: OlderChanges = field(default_factory=OlderChanges)
     listeners: list[Listener] = field(default_factory=list)
     waiting_calls: SharedLimit = field(init=False)
     waiting_bytes: SharedLimit = field(init=False)
     history: Budget = field(init=False)
+    displaced: Table = field(init=False)
+    """Values that were replaced because some callers could not decode them."""
     absence_notes: Notes = field(default_factory=Notes)
 
     def __post_init__(self) -> None:
+        self.displaced = self.l1.table()
         self.history = Budget(self.limits.max_history_bytes)
         self.waiting_calls = SharedLimit(self.limits.max_waiting_calls)
         self.waiting_bytes = SharedLimit(self.limits.max_waiting_bytes)
-
-    def new_load_id(self) -> int:
-        return self.random.getrandbits(62) + 1

@@ -12,26 +12,25 @@ of the table, so L1 refuses it too, and later readers start a flight of their ow
 
 import asyncio
 import contextvars
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from enum import Enum, auto
 from itertools import islice
 from math import inf
-from typing import NamedTuple, Self
+from typing import Final, NamedTuple, Self
 
+from pannier_sidecar.cache import provenance
 from pannier_sidecar.cache.absences import Refusal
 from pannier_sidecar.cache.model import (
     MISS,
     NEVER,
     UNSURE_MISS,
     Answer,
-    CacheError,
     Entry,
     ReadOptions,
     Record,
     Served,
 )
-from pannier_sidecar.cache.ports import ANY_LOAD, Ending, Lease, Load, Origin
+from pannier_sidecar.cache.ports import ANY_LOAD, Ending, Lease, Load, OnLoaded, Origin
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.cache.validity import TagCheck
 
@@ -57,33 +56,36 @@ class Stage(Enum):
     LANDED = auto()
 
 
-@dataclass(slots=True, eq=False)
 class Call:
     """A read of distinct keys. A subclass takes the answers, and sends them after the last one."""
 
-    store: Store
-    options: ReadOptions
-    began_at: float
-    deadline: float
-    unanswered: int = 1
-    is_bulk: bool = False
-    """It has so many keys that its look-ups yield to those of other calls."""
-    is_waiting: bool = False
-    """It counts against `limits.max_waiting_calls`."""
-    refusal: Answer | None = None
-    """The answer to each key for which it would still have to wait."""
-    holds_lease: bool = False
-    is_past_soft_timeout: bool = False
-    soft_timer: asyncio.TimerHandle | None = None
-    waiting_for: dict[str, "Flight"] = field(init=False)
-    was_trusted: bool = field(init=False)
-    marks_seen: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.waiting_for = {}
+    def __init__(
+        self,
+        store: Store,
+        options: ReadOptions,
+        began_at: float,
+        deadline: float,
+        unanswered: int = 1,
+        is_bulk: bool = False,
+    ) -> None:
+        self.store = store
+        self.options = options
+        self.began_at = began_at
+        self.deadline = deadline
+        self.unanswered = unanswered
+        self.is_bulk = is_bulk
+        """It has so many keys that its look-ups yield to those of other calls."""
+        self.is_waiting = False
+        """It counts against `limits.max_waiting_calls`."""
+        self.refusal: Answer | None = None
+        """The answer to each key for which it would still have to wait."""
+        self.holds_lease = False
+        self.is_past_soft_timeout = False
+        self.soft_timer: asyncio.TimerHandle | None = None
+        self.waiting_for: dict[str, Flight] = {}
         # A read has to reflect only what was invalidated before it began.
-        self.was_trusted = self.began_at < self.store.trust.until
-        self.marks_seen = self.store.marks.changes
+        self.was_trusted = began_at < store.trust.until
+        self.marks_seen = store.marks.changes
 
     @property
     def may_load(self) -> bool:
@@ -109,64 +111,71 @@ class Call:
         return []
 
 
-@dataclass(slots=True, eq=False)
 class Flight:
     """It belongs to the sidecar: callers come and go, and none of them can fail it for another."""
 
-    key: str
-    began_at: float
-    marks_seen: int
-    """`Marks.changes` when its fetch began. A caller that has seen more checks the result again."""
+    def __init__(self, key: str, began_at: float, marks_seen: int) -> None:
+        self.key = key
+        self.began_at = began_at
+        self.marks_seen = marks_seen
+        """`Marks.changes` when its fetch began. A caller that has seen more checks again."""
 
-    # What is wanted of it. The reader sets these.
-    calls: dict[Call, None]
-    admit: bool = False
-    """Its result goes into L1."""
-    is_live: bool = False
-    """A live read has joined it, so its load yields to none."""
-    outlives_callers: bool = False
-    """It goes on even with no caller: it is a refresh, or a caller was answered early."""
-    required_tag: str = ""
-    trace: contextvars.Context | None = None
+        # What is wanted of it. The reader sets these.
+        self.calls: dict[Call, None] = {}
+        self.admit = False
+        """Its result goes into L1."""
+        self.is_live = False
+        """A live read has joined it, so its load yields to none."""
+        self.outlives_callers = False
+        """It goes on even with no caller: it is a refresh, or a caller was answered early."""
+        self.choosiest: ReadOptions | None = None
+        """The options of the last caller to join that rules some values out."""
+        self.displaced: Entry | None = None
+        """The entry of L1 that a caller cannot decode, and that the result is to replace."""
+        self.trace: contextvars.Context | None = None
 
-    # How far it has come. The step that has the flight sets these.
-    stage: Stage = Stage.QUEUED
-    is_current: bool = True
-    """No invalidation or newer flight has revoked it. Only then may it store in L1."""
-    rejected_load: int = 0
-    """The ID of a load whose value counts as a miss, since it is old or due for a refresh."""
-    skips_l2: bool = False
-    is_unsure: bool = False
-    """Redis could not be asked, so it may hold a value all the same."""
-    has_awaited_write: bool = False
-    """It has waited for one of this sidecar's writes, so it goes on even if it is revoked.
+        # How far it has come. The step that has the flight sets these.
+        self.stage = Stage.QUEUED
+        self.is_current = True
+        """No invalidation or newer flight has revoked it. Only then may it store in L1."""
+        self.rejected_load = 0
+        """The ID of a load whose value counts as a miss, since it is old or due for a refresh."""
+        self.skips_l2 = False
+        self.is_unsure = False
+        """Redis could not be asked, so it may hold a value all the same."""
+        self.has_awaited_write = False
+        """It has waited for one of this sidecar's writes, so it goes on even if it is revoked.
 
-    Otherwise a stream of writes would have its callers start over for ever.
-    """
-    tag_check: TagCheck | None = None
-    l2_misses: int = 0
-    failures_heard: int = 0
-    was_woken: bool = False
-    """Something happened to its key while LEASING, so a denial is no reason to wait."""
-    timer: asyncio.TimerHandle | None = None
-    """Ends WAITING or LENT."""
-    attempt: "Attempt | None" = None
-    """While LOADING or LENT."""
-    load: "OriginLoad | None" = None
-    """While LOADING."""
-    is_loading: bool = False
-    """A load is under way, here or on another sidecar."""
-    caused_by: Call | None = None
-    """The call that counts as having caused this sidecar's own origin load."""
-    fallback: Answer | None = None
-    """An older value, for callers that cannot have the result."""
-    offer: bytes = b""
-    """A client lease, which the next caller who wants one takes."""
-    offered_at: float = 0
+        Otherwise a stream of writes would have its callers start over for ever.
+        """
+        self.tag_check: TagCheck | None = None
+        self.l2_misses = 0
+        self.failures_heard = 0
+        self.was_woken = False
+        """Something happened to its key while LEASING, so a denial is no reason to wait."""
+        self.timer: asyncio.TimerHandle | None = None
+        """Ends WAITING or LENT."""
+        self.attempt: Attempt | None = None
+        """While LOADING or LENT."""
+        self.load: OriginLoad | None = None
+        """While LOADING."""
+        self.is_loading = False
+        """A load is under way, here or on another sidecar."""
+        self.caused_by: Call | None = None
+        """The call that counts as having caused this sidecar's own origin load."""
+        self.fallback: Answer | None = None
+        """An older value, for callers that cannot have the result."""
+        self.offer = b""
+        """A client lease, which the next caller who wants one takes."""
+        self.offered_at = 0.0
 
     @property
     def miss(self) -> Answer:
         return UNSURE_MISS if self.is_unsure else MISS
+
+    @property
+    def is_first_try(self) -> bool:
+        return not (self.l2_misses or self.rejected_load or self.tag_check)
 
     @property
     def asks_who_is_loading(self) -> bool:
@@ -177,6 +186,10 @@ class Flight:
             if call.may_load:
                 return True
         return self.outlives_callers and store.origin is not None
+
+    def new_load_id(self, store: Store) -> int:
+        kind = provenance.LOAD if self.is_live else provenance.BACKGROUND_LOAD
+        return store.context.load_ids.new(provenance.FILL if store.origin is None else kind)
 
     def is_recent_enough_for(self, call: Call, now: float) -> bool:
         trust = call.store.trust
@@ -228,10 +241,10 @@ class Flight:
 
 
 def is_hit(store: Store, flight: Flight, entry: Entry, now: float) -> bool:
-    """Whether a value from Redis answers the flight. One that is only old becomes its fallback."""
+    """Whether a value from Redis answers the flight. One that may suit some is its fallback."""
     if store.marks.kills(entry) or store.is_below_min_version(flight.key, entry, now):
         return False
-    if flight.required_tag and flight.required_tag not in entry.tags:
+    if entry.position < store.recent.copies_from(flight.key, now) and not entry.is_original:
         return False
     if entry.tags:
         store.freshness.note_ttl(entry.fresh_until - now)
@@ -239,6 +252,7 @@ def is_hit(store: Store, flight: Flight, entry: Entry, now: float) -> bool:
         now < entry.fresh_until
         and flight.rejected_load != entry.load_id
         and flight.rejected_load != ANY_LOAD
+        and not (flight.choosiest is not None and flight.choosiest.rejects(entry))
     ):
         return True
     if flight.is_current:
@@ -253,20 +267,22 @@ def is_hit(store: Store, flight: Flight, entry: Entry, now: float) -> bool:
 # Turns what a load returned into an entry, and decides whether it may be cached.
 
 
-@dataclass(slots=True, eq=False)
 class Attempt:
     """One load for a flight, by the origin or by an application."""
 
-    flight: Flight
-    lease: Lease | None
-    load_id: int
-    position: int
-    began_at: float
+    def __init__(
+        self, flight: Flight, lease: Lease | None, load_id: int, position: int, began_at: float
+    ) -> None:
+        self.flight = flight
+        self.lease = lease
+        self.load_id = load_id
+        self.position = position
+        self.began_at = began_at
 
     @classmethod
     def begin(cls, store: Store, flight: Flight, lease: Lease | None, now: float) -> Self:
         flight.marks_seen = store.marks.changes
-        load_id = store.context.new_load_id() if lease is None else lease.load_id
+        load_id = flight.new_load_id(store) if lease is None else lease.load_id
         return cls(flight, lease, load_id, store.trust.position, now)
 
     @property
@@ -274,22 +290,12 @@ class Attempt:
         """The lease, as an application holds it."""
         return self.load_id.to_bytes(8)
 
-    def load_from(
-        self, origin: Origin, on_end: Callable[[Load, Record | CacheError], None]
-    ) -> "OriginLoad":
+    def load_from(self, origin: Origin, on_end: OnLoaded) -> "OriginLoad":
         flight = self.flight
         flight.stage, flight.attempt = Stage.LOADING, self
         flight.caused_by = None if flight.outlives_callers else next(iter(flight.calls), None)
-        flight.load = OriginLoad(
-            flight.key,
-            on_end,
-            not flight.is_live,
-            flight.deadline(),
-            trace=flight.trace,
-            attempt=self,
-            origin=origin,
-        )
-        return flight.load
+        flight.load = load = OriginLoad(self, origin, on_end)
+        return load
 
     def give_up(self, ending: Ending) -> None:
         """Gives the lease back, which tells the sidecars that wait for it how the load ended."""
@@ -298,10 +304,12 @@ class Attempt:
             self.lease = None
 
 
-@dataclass(slots=True, eq=False)
 class OriginLoad(Load):
-    attempt: Attempt = field(kw_only=True)
-    origin: Origin = field(kw_only=True)
+    def __init__(self, attempt: Attempt, origin: Origin, on_end: OnLoaded) -> None:
+        flight = attempt.flight
+        super().__init__(flight.key, on_end, not flight.is_live, flight.deadline(), flight.trace)
+        self.attempt = attempt
+        self.origin = origin
 
 
 class Verdict(NamedTuple):
@@ -319,7 +327,10 @@ def judge(store: Store, attempt: Attempt, record: Record, now: float) -> Verdict
         # After a reload, the record gets other tags than the sidecars of the former settings need.
         attempt.give_up("ended")
     record = store.with_own_tags(key, record)
-    entry = store.entry_of(record, attempt.load_id, attempt.position, attempt.began_at, now)
+    load_id = attempt.load_id
+    if store.origin is None and not store.context.load_ids.is_own(load_id):
+        load_id = attempt.flight.new_load_id(store)  # It shares a lease that names another sidecar.
+    entry = store.entry_of(record, load_id, attempt.position, attempt.began_at, now)
     if attempt.flight.is_unsure and store.origin is None:
         entry.recheck_at = NEVER  # It must not hide an original that Redis holds.
     if reason := _why_not_cached(store, key, record, entry, now):
@@ -342,7 +353,7 @@ def judge(store: Store, attempt: Attempt, record: Record, now: float) -> Verdict
     if is_invalidated or not attempt.flight.is_current:
         store.absences.note_record(key, "invalidated", record, now)
     else:
-        store.absences.note_stored(key)
+        store.absences.note_stored(key, now)
     return Verdict(record, entry, "", is_invalidated)
 
 
@@ -364,10 +375,12 @@ def _why_not_cached(
 # as long as the values turn out small.
 
 
-FIRST_WINDOW, SMALLEST_WINDOW, LARGEST_WINDOW = 64, 8, 1024
-WINDOW_BYTES = 4 << 20
+FIRST_WINDOW: Final = 64
+SMALLEST_WINDOW: Final = 8
+LARGEST_WINDOW: Final = 1024
+WINDOW_BYTES: Final = 4 << 20
 # A batch's hits are answered in one turn of the loop, which this keeps to a few milliseconds.
-MAX_BATCH_KEYS = 256
+MAX_BATCH_KEYS: Final = 256
 
 
 class Lane:

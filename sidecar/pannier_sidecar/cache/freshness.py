@@ -7,16 +7,17 @@ Stampede Prevention", 2015): a read refreshes with probability exp(-remaining / 
 import enum
 from math import inf
 from random import Random
+from typing import Final
 
 from pannier_sidecar.cache.model import Entry, Record
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 
 # Further than this many load times from expiry, a draw succeeds once in 3,000 and is skipped.
-EARLY_WINDOW_LOADS = 8
+EARLY_WINDOW_LOADS: Final = 8
 # Draws per load time, however hot the key: enough that one succeeds, and hits between stay fast.
-DRAWS_PER_LOAD = 50
+DRAWS_PER_LOAD: Final = 50
 # Ten years is as good as for ever, and still fits Redis's clock.
-MAX_TTL = 10 * 365 * 86_400
+MAX_TTL: Final = 10 * 365 * 86_400
 
 
 class Action(enum.Enum):
@@ -99,8 +100,7 @@ class Freshness:
     def serve_until(self, entry: Entry) -> float:
         """Until when `decide` would surely say SERVE, so that a hit need not ask."""
         window = EARLY_WINDOW_LOADS * entry.load_seconds * self._beta if entry.found else 0
-        early_at = entry.fresh_until - (window if window < self._half_ttl else self._half_ttl)
-        return early_at if early_at < entry.recheck_at else entry.recheck_at
+        return min(entry.fresh_until - min(window, self._half_ttl), entry.recheck_at)
 
     def draw_lead(self, entry: Entry) -> float:
         return self._scale(entry) * self._random.expovariate(1)

@@ -7,19 +7,21 @@ map's owner says what stands in for a name that is forgotten.
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 from weakref import WeakSet
+
+from mypy_extensions import mypyc_attr
 
 Value = TypeVar("Value")
 
 # What a name costs besides its characters: its place in a table, and a value of a few numbers.
-ITEM_BYTES = 330
+ITEM_BYTES: Final = 330
 # The share of the budget that is freed at a time, which takes well under a millisecond.
-STEP = 1 / 256
+STEP: Final = 1 / 256
 # About a millisecond of work.
-ITEMS_PER_PRUNE = 1_000
+ITEMS_PER_PRUNE: Final = 1_000
 # A smaller table is not worth rebuilding.
-MIN_ITEMS_TO_COMPACT = 1024
+MIN_ITEMS_TO_COMPACT: Final = 1024
 
 
 class Budget:
@@ -43,6 +45,7 @@ class Budget:
         self.room = room
 
 
+@mypyc_attr(weakrefs=True)
 class BoundedMap(Generic[Value]):
     """Values by name, oldest first. Read `items` freely, but change it only through the methods."""
 

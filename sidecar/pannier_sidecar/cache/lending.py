@@ -31,7 +31,6 @@ class ClientLeases:
         self._fleet = fleet
         self._clock = store.context.clock
         self._loop = asyncio.get_running_loop()
-        self._fills_under_way = 0
 
     def __len__(self) -> int:
         return sum(flight.stage is Stage.LENT for flight in self._reader.airborne)
@@ -39,18 +38,18 @@ class ClientLeases:
     @property
     def is_busy(self) -> bool:
         """Whether a lease is lent, or its value is on its way to Redis."""
-        return bool(self._fills_under_way or len(self))
+        return any(flight.stage in (Stage.LENT, Stage.FILLING) for flight in self._reader.airborne)
 
     async def fill(self, fills: Sequence[Fill]) -> list[bool]:
         """Ends the leases at once, and returns whether each record was stored. Do not cancel it."""
-        self._fills_under_way += 1
-        try:
-            return await self._fill_all(fills)
-        finally:
-            self._fills_under_way -= 1
-
-    async def _fill_all(self, fills: Sequence[Fill]) -> list[bool]:
         attempts = [self._reader.take_back(fill.key, fill.token) for fill in fills]
+        try:
+            return await self._fill_all(attempts, fills)
+        except Exception:
+            self._reader.crash([attempt.flight for attempt in attempts if attempt])
+            raise
+
+    async def _fill_all(self, attempts: list[Attempt | None], fills: Sequence[Fill]) -> list[bool]:
         asked_at, is_caught_up = self._clock(), False
         if any(fill.as_of for fill in fills):
             with suppress(Unavailable):
@@ -84,9 +83,6 @@ class ClientLeases:
                 lost.append(lease.key)
                 self._reader.give_up(flight.take_back())
         return lost
-
-    def give_back(self, key: str, token: bytes) -> None:
-        self._reader.give_up(self._reader.take_back(key, token))
 
     def _share_if_overdue(self, flight: Flight, token: bytes, now: float) -> None:
         """Offers the lease again, as a loader may hang while its client renews. One Fill counts."""

@@ -1,14 +1,17 @@
 """The values that pass between the tiers."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Final, Literal
 
-NEVER = float("-inf")
-ANY_TAG = ""
+from mypy_extensions import mypyc_attr
+
+NEVER: Final = float("-inf")
+ANY_TAG: Final = ""
 """The tag of a record whose tags are unknown, so that any tag's invalidation ends it."""
 # An original was never loaded, and is told from a copy by a load time of 0. So a copy's is more.
-LEAST_LOAD_SECONDS = 1e-9
+LEAST_LOAD_SECONDS: Final = 1e-9
 
 
 @dataclass(slots=True)
@@ -61,6 +64,8 @@ class Entry:
     recheck_at: float
     """When L1 must ask Redis again; never after `fresh_until`."""
     must_revalidate: bool = False
+    dated_at: float = NEVER
+    """For an entry from Redis: when its load began. Only `pannier inspect` asks."""
 
     @property
     def is_original(self) -> bool:
@@ -74,19 +79,23 @@ class Entry:
 
 
 class Code(enum.IntEnum):
-    """The gRPC status codes that the cache reports."""
+    """The gRPC status codes that the sidecar reports."""
 
     CANCELLED = 1
+    UNKNOWN = 2
     INVALID_ARGUMENT = 3
     DEADLINE_EXCEEDED = 4
     NOT_FOUND = 5
     PERMISSION_DENIED = 7
     RESOURCE_EXHAUSTED = 8
     FAILED_PRECONDITION = 9
+    UNIMPLEMENTED = 12
     INTERNAL = 13
     UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class CacheError(Exception):
     """A failure that the caller is told about. Its message holds no value or secret."""
 
@@ -96,7 +105,7 @@ class CacheError(Exception):
         self.message = message
 
 
-STOPPING = CacheError(Code.UNAVAILABLE, "the sidecar is stopping")
+STOPPING: Final = CacheError(Code.UNAVAILABLE, "the sidecar is stopping")
 
 
 # A read as its caller asks for it, and as it is answered.
@@ -114,9 +123,12 @@ class ReadOptions:
     load: bool = True
     """Whether a miss may go on to the origin."""
     required_tag: str = ""
+    cannot_decode: Callable[[Entry], bool] | None = None
 
     def rejects(self, entry: Entry) -> bool:
         """Whether the caller itself has ruled the entry out."""
+        if self.cannot_decode is not None and self.cannot_decode(entry):
+            return True
         lacks_tag = self.required_tag != "" and self.required_tag not in entry.tags
         return lacks_tag or entry.loaded_at < self.not_before
 
@@ -132,26 +144,39 @@ class Served(enum.StrEnum):
     FAILED = "failed"
 
 
-class Answer(NamedTuple):
+class Answer:
     """What a key is answered with. A flight's one result is the answer of all who waited for it."""
 
-    served: Served
-    entry: Entry | None = None
-    stale: bool = False
-    lease: bytes = b""
-    error: CacheError | None = None
-    not_cached: str = ""
-    """Why a value that was loaded may not be cached."""
-    unsure: bool = False
-    """A miss for which Redis could not be asked."""
+    def __init__(
+        self,
+        served: Served,
+        entry: Entry | None = None,
+        stale: bool = False,
+        lease: bytes = b"",
+        error: CacheError | None = None,
+        not_cached: str = "",
+        unsure: bool = False,
+    ) -> None:
+        self.served = served
+        self.entry = entry
+        self.stale = stale
+        self.lease = lease
+        self.error = error
+        self.not_cached = not_cached
+        """Why a value that was loaded may not be cached."""
+        self.unsure = unsure
+        """A miss for which Redis could not be asked."""
 
 
 def failure(error: CacheError) -> Answer:
     return Answer(Served.FAILED, error=error)
 
 
-MISS, LOADING = Answer(Served.MISS), Answer(Served.LOADING)
-UNSURE_MISS = Answer(Served.MISS, unsure=True)
-NO_ROOM = failure(
+MISS: Final = Answer(Served.MISS)
+LOADING: Final = Answer(Served.LOADING)
+UNSURE_MISS: Final = Answer(Served.MISS, unsure=True)
+STOPPED: Final = failure(STOPPING)
+CRASHED: Final = failure(CacheError(Code.INTERNAL, "the load failed: see the sidecar's log"))
+NO_ROOM: Final = failure(
     CacheError(Code.RESOURCE_EXHAUSTED, "the reply is full (limits.max_message_bytes)")
 )

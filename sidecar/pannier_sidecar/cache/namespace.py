@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from typing import Final
 
 from pannier_sidecar.cache.context import Context
 from pannier_sidecar.cache.lending import ClientLeases
@@ -16,7 +16,7 @@ from pannier_sidecar.cache.ports import (
     Origin,
     Sink,
 )
-from pannier_sidecar.cache.prewarm import prewarm
+from pannier_sidecar.cache.prewarm import Prewarm
 from pannier_sidecar.cache.read import Reader
 from pannier_sidecar.cache.stats import Durations, Shed
 from pannier_sidecar.cache.store import Store
@@ -25,8 +25,8 @@ from pannier_sidecar.cache.write import Sets
 from pannier_sidecar.tasks import TaskGroup
 
 # About 2 ms of work.
-MARKS_PER_SWEEP = 2_000
-SECONDS_BETWEEN_TIMED_HITS = 0.02
+MARKS_PER_SWEEP: Final = 2_000
+SECONDS_BETWEEN_TIMED_HITS: Final = 0.02
 
 
 class Namespace:
@@ -96,6 +96,7 @@ class Namespace:
         self._note(invalidation, position, at)
         for key in invalidation.min_versions:
             self._table.drop(key)
+            self.store.drop_displaced(key)
         self.reader.revoke(invalidation.min_versions)
 
     def restart(self, snapshot: MarksSnapshot) -> None:
@@ -106,6 +107,7 @@ class Namespace:
     def forget(self) -> None:
         """Drops every entry, here and in the copies that listeners keep."""
         self._remove_everything()
+        self._context.displaced.clear()
         for listener in self._context.listeners:
             listener.missed(self.store.name)
 
@@ -117,7 +119,7 @@ class Namespace:
         return store.marks.prune(before, self._trust.oldest_mark, MARKS_PER_SWEEP) or has_more
 
     def is_using(self, origin: Origin | None, sink: Sink | None) -> bool:
-        loads = (flight.load for flight in self.reader.airborne)
+        loads = [flight.load for flight in self.reader.airborne]
         return any(load and load.origin is origin for load in loads) or self.sets.is_using(sink)
 
     def close(self) -> None:
@@ -139,14 +141,14 @@ class Namespace:
         store, keys = self.store, invalidation.keys
         spares = store.owns_originals and invalidation.spared_from
         for key in keys:
+            store.drop_displaced(key)
             if not (spares and (entry := self._table.peek(key)) and entry.is_original):
                 self._table.drop(key)
         if self.reader.current:
             self.reader.revoke(keys)
         if store.known_keys is not None:
             store.known_keys.add(keys)
-        count = len(keys) + len(invalidation.tags) + invalidation.all
-        store.stats.invalidations[invalidation.source] += count
+        store.stats.invalidations[invalidation.source] += invalidation.name_count
         for listener in self._context.listeners:
             listener.invalidated(invalidation)
 
@@ -164,10 +166,10 @@ class Namespace:
 # All of a sidecar's namespaces: what the API calls, and what the fleet's log is applied to.
 
 
-SWEEP_INTERVAL = 0.25
-NAMESPACES_PER_TURN = 100
+SWEEP_INTERVAL: Final = 0.25
+NAMESPACES_PER_TURN: Final = 100
 # Other sidecars' prewarms that may queue here: about 60 MB of short keys.
-MAX_QUEUED_PREWARM_KEYS = 1_000_000
+MAX_QUEUED_PREWARM_KEYS: Final = 1_000_000
 
 
 class Cache:
@@ -193,7 +195,9 @@ class Cache:
             namespace.apply(invalidation, position, has_begun=has_begun)
         elif invalidation.namespace == EVERY_NAMESPACE:
             for name, namespace in self.namespaces.items():
-                namespace.apply(replace(invalidation, namespace=name), position, has_begun=False)
+                own = invalidation.copy()
+                own.namespace = name
+                namespace.apply(own, position, has_begun=False)
         self._advance(max(self.context.trust.position, position))
 
     def settle(self, invalidation: Invalidation, begun_by: float) -> None:
@@ -236,7 +240,7 @@ class Cache:
             await self._has_prewarms.wait()
             while self._prewarms:
                 namespace, keys = self._prewarms.popleft()
-                async for warmed in prewarm(namespace.store, namespace.reader, keys):
+                async for warmed in Prewarm(namespace.store, namespace.reader, keys):
                     self._queued_prewarm_keys -= len(warmed)
             self._has_prewarms.clear()
 

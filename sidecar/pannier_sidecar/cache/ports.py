@@ -3,25 +3,26 @@
 import asyncio
 import re
 from asyncio import Future
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import Context, copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from math import inf
 from sys import maxsize
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Final, Literal, NamedTuple, Protocol, Self
 
+from pannier_sidecar.cache import provenance
 from pannier_sidecar.cache.model import CacheError, Code, Entry, Record
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 
 # One renewal may be lost before the lease runs out.
-RENEWALS_PER_LEASE = 3
+RENEWALS_PER_LEASE: Final = 3
 # About a millisecond of work for each sidecar, after which hits get their turn.
-NAMES_PER_TURN = 250
-EVERY_NAMESPACE = "*"
+NAMES_PER_TURN: Final = 250
+EVERY_NAMESPACE: Final = "*"
 """In place of a namespace, for an invalidation of `all` that concerns the whole fleet."""
-COPIES_ONLY = 1
+COPIES_ONLY: Final = 1
 """As `spared_from`, a position before every original."""
 
 
@@ -30,41 +31,73 @@ class Unavailable(CacheError):
 
     def __init__(self, message: str) -> None:
         super().__init__(Code.UNAVAILABLE, message)
+        self.is_full = False
+        """Whether that is because Redis has no memory left."""
 
 
-@dataclass(slots=True)
 class Invalidation:
-    namespace: str
-    keys: Sequence[str] = ()
-    tags: Sequence[str] = ()
-    all: bool = False
-    min_versions: dict[str, int] = field(default_factory=dict)
-    source: str = "api"
-    """Who asked for it: api, purge, set, pubsub, postgres, region or roll_call."""
-    relayed: bool = False
-    """It came from another region, so it goes to no further one."""
-    versions: dict[str, int] = field(default_factory=dict)
-    """The versions that Sets gave these keys."""
-    member: str = field(default="", compare=False)
-    """The sidecar that logged it, if it was read from the log."""
-    spared_from: int = 0
-    """If not 0, `keys` and `all` spare the originals that were written from this position on."""
+    def __init__(
+        self,
+        namespace: str,
+        keys: Sequence[str] = (),
+        tags: Sequence[str] = (),
+        all: bool = False,
+        *,
+        source: str = "api",
+        relayed: bool = False,
+        member: str = "",
+        spared_from: int = 0,
+    ) -> None:
+        self.namespace = namespace
+        self.keys = keys
+        self.tags = tags
+        self.all = all
+        self.source = source
+        """Who asked for it: api, purge, set, pubsub, postgres, region or roll_call."""
+        self.relayed = relayed
+        """It came from another region, so it goes to no further one."""
+        self.member = member
+        """The sidecar that logged it, if it was read from the log."""
+        self.spared_from = spared_from
+        """If not 0, `keys` and `all` spare the originals written from this position on."""
+        self.set_may_land = False
+        """Redis never answered a Set of these keys' copies, which it may yet carry out."""
+        self.min_versions: dict[str, int] = {}
+        self.versions: dict[str, int] = {}
+        """The versions that Sets gave these keys."""
 
     @property
     def holds_off_sets(self) -> bool:
         return self.source != "set"
 
+    @property
+    def name_count(self) -> int:
+        return len(self.keys) + len(self.tags) + self.all
+
+    def part(
+        self, keys: Sequence[str] = (), tags: Sequence[str] = (), all: bool = False
+    ) -> "Invalidation":
+        """The same invalidation, of only these names."""
+        part = Invalidation(self.namespace, keys, tags, all, source=self.source)
+        part.relayed, part.spared_from = self.relayed, self.spared_from
+        part.set_may_land = self.set_may_land
+        if self.min_versions or self.versions:
+            part.min_versions = {k: self.min_versions[k] for k in keys if k in self.min_versions}
+            part.versions = {k: self.versions[k] for k in keys if k in self.versions}
+        return part
+
+    def copy(self) -> "Invalidation":
+        copy = self.part(self.keys, self.tags, self.all)
+        copy.member = self.member
+        return copy
+
     def in_slices(self) -> Iterator["Invalidation"]:
-        name, source, relayed, spared = self.namespace, self.source, self.relayed, self.spared_from
         for start in range(0, len(self.keys), NAMES_PER_TURN):
-            keys = self.keys[start : start + NAMES_PER_TURN]
-            least = {key: self.min_versions[key] for key in keys if key in self.min_versions}
-            yield Invalidation(name, keys, (), False, least, source, relayed, spared_from=spared)
+            yield self.part(keys=self.keys[start : start + NAMES_PER_TURN])
         for start in range(0, len(self.tags), NAMES_PER_TURN):
-            tags = self.tags[start : start + NAMES_PER_TURN]
-            yield Invalidation(name, tags=tags, source=source, relayed=relayed)
+            yield self.part(tags=self.tags[start : start + NAMES_PER_TURN])
         if self.all:
-            yield Invalidation(name, all=True, source=source, relayed=relayed, spared_from=spared)
+            yield self.part(all=True)
 
 
 class Token(NamedTuple):
@@ -91,36 +124,47 @@ class Receipt:
     unconfirmed_regions: Sequence[str] = ()
 
 
-ANY_LOAD = -1
+ANY_LOAD: Final = -1
 """In place of a load's ID: whichever value Redis holds."""
 Ending = Literal["ended", "failed", "uncacheable"]
 Notification = Ending | Literal["wanted"]
 """What another sidecar says of a key: how its load ended, or that a live read waits for ours."""
 
 
-class LeaseRequest(NamedTuple):
-    key: str
-    load_id: int
-    """With 0, it only asks who is loading."""
-    rejected_load: int
-    """The ID of the load whose value was found in Redis, and counts as a miss."""
-    is_live: bool
+class LeaseRequest:
+    def __init__(self, key: str, load_id: int, rejected_load: int, is_live: bool) -> None:
+        self.key = key
+        self.load_id = load_id
+        """With 0, it only asks who is loading."""
+        self.rejected_load = rejected_load
+        """The ID of the load whose value was found in Redis, and counts as a miss."""
+        self.is_live = is_live
 
 
-@dataclass(slots=True)
 class Lease:
     """The fleet-wide right to load one key."""
 
-    l2: "L2"
-    key: str
-    load_id: int
-    epoch: str
-    """The one in which it was granted. Its load's value belongs to that epoch, and ends with it."""
-    granted_at: float
-    min_version: int = 0
-    last_version: int = 0
-    deleted_at: int = 0
-    """When an Invalidate last deleted the key, if lately, in microseconds as log positions are."""
+    def __init__(
+        self,
+        l2: "L2",
+        key: str,
+        load_id: int,
+        epoch: str,
+        granted_at: float,
+        min_version: int = 0,
+        last_version: int = 0,
+        deleted_at: int = 0,
+    ) -> None:
+        self.l2 = l2
+        self.key = key
+        self.load_id = load_id
+        self.epoch = epoch
+        """The one in which it was granted. Its load's value ends with that epoch."""
+        self.granted_at = granted_at
+        self.min_version = min_version
+        self.last_version = last_version
+        self.deleted_at = deleted_at
+        """When an Invalidate last deleted the key, if lately, as a log position."""
 
 
 class Denial(NamedTuple):
@@ -194,12 +238,18 @@ class Mode(StrEnum):
     TOUCH = "touch"
     DELETE = "delete"
 
-    def __init__(self, word: str) -> None:
-        self.is_atomic = word in ("add", "increment", "touch", "delete")
-        self.is_authoritative = self.is_atomic or word == "authoritative"
-        """No earlier invalidation may count against it, and it may not be carried out twice."""
-        self.is_conditional = self.is_atomic or word == "reader"
-        """Unless it is carried out, it leaves every copy of its key alone."""
+
+_ATOMIC: Final = frozenset((Mode.ADD, Mode.INCREMENT, Mode.TOUCH, Mode.DELETE))
+KINDS_BY_MODE: Final = {
+    Mode.PLAIN: provenance.SET,
+    Mode.WRITER: provenance.SET_AS_OF,
+    Mode.READER: provenance.SET_AS_OF,
+    Mode.THROUGH: provenance.SET_THROUGH,
+    Mode.AUTHORITATIVE: provenance.SET_AUTHORITATIVE,
+    Mode.ADD: provenance.ADD,
+    Mode.INCREMENT: provenance.INCREMENT,
+}
+"""Of the modes that store a value."""
 
 
 Outcome = Literal["unsent", "unknown", "retry", "stored", "invalidated", "unchanged"]
@@ -207,78 +257,86 @@ Outcome = Literal["unsent", "unknown", "retry", "stored", "invalidated", "unchan
 the sidecar must first catch up with the log."""
 
 
-@dataclass(slots=True, eq=False)
 class Write:
     """A change of one key, on its way into the cache, and then its results."""
 
-    key: str
-    record: Record
-    """For an atomic operation: the new TTL and, unless `no_store`, what an absent key is given."""
-    mode: Mode = Mode.PLAIN
-    as_of: int = 0
-    """The log position after which the value was read from its source; 0 if that is unknown."""
-    lease: Lease | None = None
-    """For write-through: the value is stored only if this lease is still held."""
-    delta: int = 0
-    missed_at: int = 0
-    """For an original: when its caller found the key absent, if it did."""
+    def __init__(
+        self, key: str, record: Record, mode: Mode = Mode.PLAIN, delta: int = 0, missed_at: int = 0
+    ) -> None:
+        self.key = key
+        self.record = record
+        """For an atomic operation: the new TTL and, unless `no_store`, an absent key's value."""
+        self.mode = mode
+        self.as_of = 0
+        """The log position after which the value was read from its source; 0 if that is unknown."""
+        self.lease: Lease | None = None
+        """For write-through: the value is stored only if this lease is still held."""
+        self.delta = delta
+        self.missed_at = missed_at
+        """For an original: when its caller found the key absent, if it did."""
 
-    # Its results.
-    outcome: Outcome = "unsent"
-    existed: bool = False
-    count: int = 0
-    """A counter's new value, or the seconds that a touched key had left."""
-    failure: CacheError | None = None
-    is_applied: bool = False
-    """What its caller is told: the origin took it or, with no origin, the cache did."""
-    token: Token | None = None
-    """None if nothing changed."""
+        # Its results.
+        self.outcome: Outcome = "unsent"
+        self.existed = False
+        self.count = 0
+        """A counter's new value, or the seconds that a touched key had left."""
+        self.failure: CacheError | None = None
+        self.found_redis_full = False
+        self.is_applied = False
+        """What its caller is told: the origin took it or, with no origin, the cache did."""
+        self.token: Token | None = None
+        """None if nothing changed."""
+
+        # The fleet keeps the rest for itself.
+        self.schema = ""
+        """What the namespace's keys meant when the write was made."""
+        self.times_sent_back = 0
+        self.known = b""
+        """What a script sent it back with: the key's last entry, or its value's encoded tags."""
+        self.known_tags: Sequence[str] = ()
+        self.tags_alive_from = 0
+        """What Redis's marks say of those tags, if this sidecar has forgotten any."""
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.mode in _ATOMIC
+
+    @property
+    def is_authoritative(self) -> bool:
+        """No earlier invalidation may count against it, and it may not be carried out twice."""
+        return self.mode is Mode.AUTHORITATIVE or self.is_atomic
+
+    @property
+    def is_conditional(self) -> bool:
+        """Unless it is carried out, it leaves every copy of its key alone."""
+        return self.mode is Mode.READER or self.is_atomic
 
     def invalidation(self, namespace: str) -> Invalidation:
         """What the write means to every other copy of its key."""
-        versions = {self.key: self.record.version} if self.record.version else {}
         source = "api" if self.mode is Mode.DELETE else "set"
-        return Invalidation(namespace, (self.key,), source=source, versions=versions)
+        invalidation = Invalidation(namespace, (self.key,), source=source)
+        if self.record.version:
+            invalidation.versions[self.key] = self.record.version
+        return invalidation
 
 
-class Fleet(Protocol):
+OnLogged = Callable[[asyncio.Future[Token]], None]
+
+
+class LogWriter(Protocol):
     """Each change holds on this sidecar from the call on, even if it then fails."""
 
-    def l2(self, namespace: str, settings: NamespaceSettings) -> L2 | None: ...
+    def submit(
+        self, invalidation: Invalidation, write: Write | None = None, on_end: OnLogged | None = None
+    ) -> asyncio.Future[Token]:
+        """Applies an invalidation here, and sends it to the log. After a failure, it is retried.
 
-    def submit(self, invalidation: Invalidation) -> asyncio.Future[Token]:
-        """Applies an invalidation here, and sends it to the log.
+        The future is its first attempt's, and is shared, so shield it. `on_end` gets it as soon as
+        it is done, a turn of the loop before its own callbacks would.
 
-        The future is shared, so shield it. After a failure, the invalidation is retried.
+        With the `write` that the invalidation stands for, it stores the value too if it may, and
+        sets the write's results. A conditional write holds only once it is carried out.
         """
-
-    def write(self, namespace: str, write: Write) -> asyncio.Future[Token]:
-        """Like `submit`, but it stores the value too if it may. It sets the write's results.
-
-        A conditional write holds only once it is carried out, and is never tried again.
-        """
-
-    def writing(
-        self, namespace: str, key: str, seconds: float
-    ) -> AbstractAsyncContextManager[None]:
-        """Stands around a write to an origin, which may land up to `seconds` after it began.
-
-        Unless the block ends normally, others invalidate the key once this sidecar is gone.
-        """
-
-    async def purge(self, token: Token) -> Receipt:
-        """Waits until no member of the fleet can serve what that change removed."""
-
-    async def sync(self) -> None:
-        """Waits until all that was logged before the call is applied. It may raise Unavailable."""
-
-    async def announce_prewarm(self, namespace: str, keys: Sequence[str]) -> None: ...
-
-    def has_passed(self, token: Token) -> bool:
-        """Whether this sidecar is known to have applied the change that the token stands for."""
-
-    async def catch_up(self, token: Token) -> float:
-        """Waits until it has, and returns NEVER. If that cannot be shown, returns a later time."""
 
     async def invalidate(self, invalidation: Invalidation) -> Token:
         """Like `submit`, for any number of names. Cancelling it does not stop it."""
@@ -292,38 +350,87 @@ class Fleet(Protocol):
         return (await asyncio.gather(*map(asyncio.shield, logged)))[-1]
 
 
+class Confirmer(Protocol):
+    """Finds out who has applied the change that a token stands for."""
+
+    async def purge(self, token: Token) -> Receipt:
+        """Waits until no member of the fleet can serve what that change removed."""
+
+    def has_passed(self, token: Token) -> bool:
+        """Whether this sidecar is known to have applied it. False leaves that to `catch_up`."""
+
+    async def catch_up(self, token: Token) -> float:
+        """Waits until it has, and returns NEVER, or else the time after which a read must load."""
+
+
+class Fleet(Protocol):
+    @property
+    def writer(self) -> LogWriter: ...
+
+    @property
+    def confirmer(self) -> Confirmer: ...
+
+    def l2(self, namespace: str, settings: NamespaceSettings) -> L2 | None: ...
+
+    async def writing(
+        self, namespace: str, key: str, seconds: float
+    ) -> AbstractContextManager[None]:
+        """Records a write to an origin, which may land up to `seconds` later. Returns its block.
+
+        Unless the block ends normally, others invalidate the key once this sidecar is gone.
+        """
+
+    async def sync(self) -> None:
+        """Waits until all that was logged before the call is applied. It may raise Unavailable."""
+
+    async def announce_prewarm(self, namespace: str, keys: Sequence[str]) -> None: ...
+
+
 # What the cache needs from a source of truth.
 
 
-@dataclass(slots=True, eq=False)
+OnLoaded = Callable[["Load", Record | CacheError], None]
+
+
 class Load:
     """One read of one key, which reaches the source no earlier than it is submitted."""
 
-    key: str
-    on_end: Callable[["Load", Record | CacheError], None]
-    """Called once, and never from inside `submit`, unless the load is withdrawn or dropped.
+    def __init__(
+        self,
+        key: str,
+        on_end: OnLoaded,
+        is_background: bool = False,
+        deadline: float = inf,
+        trace: Context | None = None,
+    ) -> None:
+        self.key = key
+        self.on_end = on_end
+        """Called once, and never from inside `submit`, unless the load is withdrawn or dropped.
 
-    Loads that fail together share one error, so raise only a copy of it.
-    """
-    is_background: bool = False
-    """It yields to the loads that live reads wait for."""
-    deadline: float = inf
-    """When its last caller gives up, on the monotonic clock. The cache raises it as others join."""
-    has_begun: bool = False
-    """The origin sets it when the load leaves the queue."""
-    before_start: Callable[[], Awaitable[bool]] | None = None
-    """The cache sets it on a load that has queued for so long that its lease is not renewed.
+        Loads that fail together share one error, so raise only a copy of it.
+        """
+        self.is_background = is_background
+        """It yields to the loads that live reads wait for."""
+        self.deadline = deadline
+        """When its last caller gives up, on the monotonic clock. It rises as others join."""
+        self.has_begun = False
+        """The origin sets it when the load leaves the queue."""
+        self.before_start: Callable[[], Awaitable[bool]] | None = None
+        """The cache sets it on a load that has queued for so long that its lease is not renewed.
 
-    The origin awaits it when the load's turn comes. False drops the load, with no `on_end`.
-    """
-    trace: Context | None = None
-    """The context of the read that asked, while tracing is on."""
+        The origin awaits it when the load's turn comes. False drops the load, with no `on_end`.
+        """
+        self.trace = trace
+        """The context of the read that asked, while tracing is on."""
 
-    # The origin keeps the rest for itself.
-    recheck: Callable[[], Awaitable[bool]] | None = None
-    """Awaited after `before_start`, to read again what was read under the lease that lapsed."""
-    queued_at: float = 0
-    max_batch_keys: int = maxsize
+        # The origin keeps the rest for itself.
+        self.recheck: Callable[[], Awaitable[bool]] | None = None
+        """Awaited after `before_start`, to read again what was read under the lease that lapsed."""
+        self.queued_at = 0.0
+        self.max_batch_keys = maxsize
+
+
+OnPage = Callable[[list[str]], Awaitable[None]]
 
 
 class Origin(Protocol):
@@ -342,8 +449,8 @@ class Origin(Protocol):
     def pause_until(self, done: Future[Any]) -> None:
         """Starts no load meanwhile, since the last ones' values have yet to leave."""
 
-    def list_keys(self) -> AsyncIterator[list[str]]:
-        """Every key that exists, in pages. Raises CacheError unless the listing is whole."""
+    async def list_keys(self, on_page: OnPage) -> None:
+        """Hands over every key that exists. Raises CacheError unless the listing is whole."""
 
 
 async def load_one(origin: Origin, key: str, *, background: bool) -> Record:

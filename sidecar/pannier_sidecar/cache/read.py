@@ -9,7 +9,7 @@ import asyncio
 import contextvars
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, Final, cast
 
 import structlog
 
@@ -26,14 +26,14 @@ from pannier_sidecar.cache.flight import (
 )
 from pannier_sidecar.cache.freshness import Action
 from pannier_sidecar.cache.model import (
+    CRASHED,
     LOADING,
     MISS,
     NEVER,
     NO_ROOM,
-    STOPPING,
+    STOPPED,
     Answer,
     CacheError,
-    Code,
     Entry,
     Record,
     Served,
@@ -58,15 +58,13 @@ from pannier_sidecar.cache.validity import TagCheck
 log = structlog.get_logger()
 
 # About a millisecond of work, after which hits get their turn.
-KEYS_PER_TURN = 200
+KEYS_PER_TURN: Final = 200
 # When another pod's load fails, the fault may be that pod's, so the waiters try one more loader.
 # After this many failures, each pod loads for itself.
-FAILURES_WAITED_OUT = 2
+FAILURES_WAITED_OUT: Final = 2
 # Redis denies a lease while it holds a value, even a damaged one that this sidecar cannot read.
 # After this many misses, the lease is asked for whatever Redis holds.
-MAX_REREADS = 2
-_STOPPING = failure(STOPPING)
-_CRASHED = failure(CacheError(Code.INTERNAL, "the load failed: see the sidecar's log"))
+MAX_REREADS: Final = 2
 
 
 class Reader:
@@ -97,6 +95,8 @@ class Reader:
         if entry is None or (action := callers.decide_for(call, key, entry, now)) is Action.LOAD:
             self._stats.l1_misses += is_traffic
             answer = screen(store, key, options, now) if store.screens_keys else None
+            if entry is not None and options.cannot_decode is not None:
+                answer = answer or callers.displaced_by(call, key, entry, now)
             answer = answer or self._join(call, key, entry, now)
         else:
             self._stats.slow_l1_hits += is_traffic
@@ -126,10 +126,11 @@ class Reader:
         """Makes the call wait for a flight. Returns an answer if it does not wait after all."""
         options, flight = call.options, self.current.get(key)
         fallback = None if entry is None else Answer(Served.L1, entry)
-        if refusal := self._let_wait(call, flight):
+        may_join = flight is not None and flight.is_recent_enough_for(call, now)
+        if refusal := self._let_wait(call, not may_join):
             grace = self._store.settings.stale_if_error
             return callers.fall_back(call, fallback, grace, now) or refusal
-        if flight is not None and flight.is_recent_enough_for(call, now):
+        if flight is not None and may_join:
             self._stats.coalesced += 1
             if not call.is_bulk and flight in self._bulk.queued:
                 del self._bulk.queued[flight]
@@ -143,8 +144,10 @@ class Reader:
             if rejected_load or options.not_before > NEVER:
                 flight.rejected_load = rejected_load
                 flight.skips_l2 = flight.is_unsure = options.not_before > NEVER
-        if options.required_tag:
-            flight.required_tag = options.required_tag
+        if options.required_tag or options.cannot_decode is not None:
+            flight.choosiest = options
+            if entry is not None and options.cannot_decode is not None:
+                flight.displaced = entry
         flight.calls[call] = None
         call.waiting_for[key] = flight
         flight.admit = flight.admit or options.admit
@@ -156,11 +159,11 @@ class Reader:
         flight.hasten_load(call.deadline)
         return self._answer_early(call, flight, now)
 
-    def _let_wait(self, call: Call, flight: Flight | None) -> Answer | None:
+    def _let_wait(self, call: Call, starts_flight: bool) -> Answer | None:
         """Lets the call wait, or returns why it may not."""
         if not self._is_lending and call.options.want_lease and self._store.origin is None:
-            return _STOPPING
-        if flight is None and len(self.airborne) >= self._max_flights:
+            return STOPPED
+        if starts_flight and len(self.airborne) >= self._max_flights:
             if call.refusal:
                 return call.refusal
             # Refused keys share one answer, since a waiting GetMany may hold thousands of them.
@@ -177,7 +180,7 @@ class Reader:
             flight.rejected_load, flight.outlives_callers, flight.admit = rejected_load, True, True
 
     def _start(self, key: str, now: float, is_bulk: bool) -> Flight:
-        self.current[key] = flight = Flight(key, now, self._store.marks.changes, {})
+        self.current[key] = flight = Flight(key, now, self._store.marks.changes)
         self.airborne.add(flight)
         if spans.tracer.is_on:
             flight.trace = contextvars.copy_context()
@@ -202,7 +205,7 @@ class Reader:
                 try:
                     self._read_l2(lane, batch)
                 except Exception:
-                    self._crash(batch)
+                    self.crash(batch)
 
     def _read_l2(self, lane: Lane, batch: list[Flight]) -> None:
         l2, now = self._store.l2, self._clock()
@@ -222,9 +225,7 @@ class Reader:
             else:
                 flight.stage = Stage.READING
                 asking.append(flight)
-                is_first_try = is_first_try and not (
-                    flight.l2_misses or flight.rejected_load or flight.tag_check
-                )
+                is_first_try = is_first_try and flight.is_first_try
         if len(asking) < len(batch):
             lane.end(len(batch) - len(asking), 0)
             self._load_alone(alone, now)
@@ -244,8 +245,8 @@ class Reader:
     def _on_read(
         self, lane: Lane, batch: list[Flight], results: Sequence[Entry | Unavailable | None]
     ) -> None:
-        store, land, now = self._store, self.land, self._clock()
-        missed, alone, reply_bytes, from_l2 = [], [], 0, Served.L2
+        store, now = self._store, self._clock()
+        missed, alone, reply_bytes = [], [], 0
         try:
             for flight, entry in zip(batch, results, strict=True):
                 if flight not in self.airborne:
@@ -260,7 +261,7 @@ class Reader:
                         store.stats.l2_hits += not flight.l2_misses
                         if flight.admit and flight.is_current:
                             store.keep(flight.key, entry)
-                        land(flight, Answer(from_l2, entry), now)
+                        self.land(flight, Answer(Served.L2, entry), now)
                         continue
                     flight.rejected_load = entry.load_id
                 elif entry is not None:
@@ -276,7 +277,7 @@ class Reader:
             if alone:
                 self._load_alone(alone, now)
         except Exception:
-            self._crash(batch)
+            self.crash(batch)
         lane.end(len(batch), reply_bytes)
         if lane.queued:
             self._flush()
@@ -303,7 +304,7 @@ class Reader:
         for flight in missed:
             may_load = flight.may_load(store)
             if may_load or flight.asks_who_is_loading:
-                load_id = store.context.new_load_id() if may_load else 0
+                load_id = flight.new_load_id(store) if may_load else 0
                 is_stuck = flight.l2_misses > MAX_REREADS and not flight.is_loading
                 seen = ANY_LOAD if is_stuck else flight.rejected_load
                 requests.append(LeaseRequest(flight.key, load_id, seen, flight.is_live))
@@ -323,6 +324,7 @@ class Reader:
         try:
             for flight, result in zip(batch, results, strict=True):
                 if isinstance(result, Unavailable):
+                    store.stats.refused_by_full_redis += result.is_full
                     alone.append(flight)
                     continue
                 if result.min_version or result.last_version:
@@ -338,7 +340,7 @@ class Reader:
             self._load(attempts, now)
             self._load_alone(alone, now)
         except Exception:
-            self._crash(batch)
+            self.crash(batch)
 
     def _on_denial(self, flight: Flight, denial: Denial, now: float) -> None:
         if denial.has_new_value:
@@ -399,6 +401,8 @@ class Reader:
         self._load(attempts, now)
 
     def _load(self, attempts: list[Attempt], now: float) -> None:
+        for attempt in attempts:
+            self._stats.loaded_keys.note(attempt.flight.key, now)
         if (origin := self._store.origin) is None:
             for attempt in attempts:
                 self._lend(attempt, now)
@@ -433,6 +437,9 @@ class Reader:
         flight = self.current.get(key)
         return flight.take_back() if flight is not None and flight.is_lent_as(token) else None
 
+    def give_back(self, key: str, token: bytes) -> None:
+        self.give_up(self.take_back(key, token))
+
     # 6. Fill Redis and L1, and land the flight with its one result.
 
     def _on_loaded(self, load: Load, result: Record | CacheError) -> None:
@@ -448,7 +455,7 @@ class Reader:
             else:
                 self.land(flight, self._cache(cast(OriginLoad, load), result, now), now)
         except Exception:
-            self._crash((flight,))
+            self.crash((flight,))
 
     def _cache(self, load: OriginLoad, record: Record, now: float) -> Answer:
         store, attempt, flight = self._store, load.attempt, load.attempt.flight
@@ -479,6 +486,8 @@ class Reader:
         flight.stage, flight.attempt, flight.load = Stage.LANDED, None, None
         if flight.is_current:
             del self.current[key]
+            if flight.displaced is not None and result is not None and result.entry is not None:
+                self._store.keep_displaced(key, flight.displaced, result.entry)
         for call in list(calls):
             # Answering one call can end another, if it closes their connection.
             if call in calls:
@@ -494,6 +503,8 @@ class Reader:
         if not call.options.background:
             self._stats.durations[answer.served].add(now - call.began_at)
             self._stats.stale_replies += answer.stale
+            if answer.served is not Served.L2 and answer.served is not Served.L1:
+                self._stats.missed_keys.note(key, now)
         self._give(call, key, answer)
         if not call.unanswered:
             return
@@ -549,7 +560,7 @@ class Reader:
         for key in list(call.waiting_for):
             self._leave(call, key)
         for key, lease in call.abandon():
-            self.give_up(self.take_back(key, lease))
+            self.give_back(key, lease)
 
     def _leave(self, call: Call, key: str) -> None:
         flight = call.waiting_for.pop(key)
@@ -586,12 +597,12 @@ class Reader:
     def close(self) -> None:
         """Ends every flight, and gives its lease back."""
         self._renewals.close()
-        self._abort(list(self.airborne), "ended", _STOPPING)
+        self._abort(list(self.airborne), "ended", STOPPED)
 
-    def _crash(self, flights: Sequence[Flight]) -> None:
+    def crash(self, flights: Sequence[Flight]) -> None:
         """Fails the flights of a step that met a bug, or their callers would go on waiting."""
         log.exception("a flight failed")
-        self._abort(flights, "failed", _CRASHED)
+        self._abort(flights, "failed", CRASHED)
 
     def _abort(self, flights: Sequence[Flight], ending: Ending, result: Answer) -> None:
         for flight in flights:

@@ -3,12 +3,15 @@
 import contextvars
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from typing import Final, TypeVar
+
+from mypy_extensions import mypyc_attr
 
 Result = TypeVar("Result")
-_NOTHING = nullcontext()
+_NOTHING: Final = nullcontext()
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Tracer:
     is_on = False
 

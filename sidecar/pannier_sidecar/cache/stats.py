@@ -3,10 +3,11 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Final, Literal
 
 import structlog
 
+from pannier_sidecar.cache.trail import Trail
 from pannier_sidecar.episodes import Episodes
 
 log = structlog.get_logger()
@@ -19,7 +20,9 @@ _SHED_EVENTS: dict[Shed, str] = {
     "write_behind_full": "the write-behind queue is full; refusing Sets",
 }
 # From 10 microseconds to 5 seconds.
-DURATION_BOUNDS = tuple(step / 10**power for power in range(5, -1, -1) for step in (1, 2.5, 5))
+DURATION_BOUNDS: Final = tuple(
+    step / 10**power for power in range(5, -1, -1) for step in (1, 2.5, 5)
+)
 
 
 @dataclass(slots=True)
@@ -47,6 +50,7 @@ class Stats:
     stale_replies: int = 0
     refreshes: int = 0
     refused_keys: int = 0
+    refused_by_full_redis: int = 0
     expired_on_read: int = 0
     durations: defaultdict[str, Durations] = field(default_factory=lambda: defaultdict(Durations))
     """Of reads, by how they were served."""
@@ -55,6 +59,9 @@ class Stats:
     refused: Counter[str] = field(default_factory=Counter)
     """Calls and keys that were turned away, by the limit that they met."""
     shed: Counter[Shed] = field(default_factory=Counter)
+    missed_keys: Trail = field(default_factory=Trail)
+    loaded_keys: Trail = field(default_factory=Trail)
+    set_keys: Trail = field(default_factory=Trail)
     _episodes: Episodes = field(default_factory=Episodes)
 
     def note_not_cached(self, reason: str) -> None:

@@ -4,6 +4,7 @@ The read path and the write path both work on it. It knows neither of them.
 """
 
 from dataclasses import replace
+from typing import Final
 
 from pannier_sidecar.cache.absences import Absences, Refusal
 from pannier_sidecar.cache.context import Context, Share
@@ -26,7 +27,7 @@ from pannier_sidecar.cache.validity import KnownKeys, Marks, RecentChanges, Vers
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.templates import KeyTemplate, fill
 
-REFUSALS = {
+REFUSALS: Final = {
     "max_flights": "{} keys are already being fetched",
     "max_waiting_calls": "{} calls are already waiting for loads",
     "max_waiting_bytes": "the calls that wait would hold over {} bytes",
@@ -97,6 +98,23 @@ class Store:
             serve_until=freshness.serve_until(entry),
             keep_until=freshness.keep_in_l1_until(entry),
         )
+
+    def keep_displaced(self, key: str, old: Entry, new: Entry) -> None:
+        """Keeps an entry that was replaced with no invalidation, for as long as its successor.
+
+        It is found only by the successor's load, so whatever ends that ends this too. A change of
+        the key ends it even if the successor is newer, since Redis can be ahead of the log.
+        """
+        until = self.freshness.keep_in_l1_until(old)
+        old = replace(old, load_id=new.load_id)
+        self.context.displaced.put(f"{self.name} {key}", old, serve_until=until, keep_until=until)
+
+    def displaced_by(self, key: str, entry: Entry) -> Entry | None:
+        old = self.context.displaced.touch(f"{self.name} {key}")
+        return old if old is not None and old.load_id == entry.load_id else None
+
+    def drop_displaced(self, key: str) -> None:
+        self.context.displaced.drop(f"{self.name} {key}")
 
     def drop_invalidated(self) -> None:
         """Drops the entries that the marks have ended, and dates the originals that are left.

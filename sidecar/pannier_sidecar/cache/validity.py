@@ -2,15 +2,17 @@
 
 import asyncio
 import mmap
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from sys import maxsize
+from typing import Final, NamedTuple
 
+from mypy_extensions import i64, mypyc_attr
 from rbloom import Bloom
 
 from pannier_sidecar.cache.history import ITEMS_PER_PRUNE, BoundedMap, Budget, ExpiringMap
 from pannier_sidecar.cache.model import ANY_TAG, NEVER, Entry
-from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation
+from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation, Origin
 from pannier_sidecar.config.namespace_settings import BloomSettings
 
 # Until when what this sidecar has heard of the fleet's invalidations is known to be enough.
@@ -35,7 +37,7 @@ class Trust:
         """Redis's clock at the last read of values. Positions follow that clock."""
         self.remembers_from = 0
         """This sidecar knows nothing of the keys that were invalidated up to this position."""
-        self.oldest_mark = float("inf")
+        self.oldest_mark = maxsize
         """Redis still has the tag marks from this position on, since some entry may need them."""
         self.until = NEVER
         """Before this time, every invalidation older than `delay` has been applied."""
@@ -218,7 +220,7 @@ class Marks:
             self._tags.put(tag, (position, now))
         self._forget_excess()
 
-    def prune(self, before: float, below: float, most: int) -> bool:
+    def prune(self, before: float, below: int, most: int) -> bool:
         """Forgets marks from before both a time and a position. Returns whether more are due."""
         for _ in range(most):
             position, marked_at = self._tags.oldest() or (0, before)
@@ -253,12 +255,12 @@ class Marks:
 
 
 # For how long a change is remembered by its key's name, at least.
-MIN_MEMORY_SECONDS = 10.0
+MIN_MEMORY_SECONDS: Final = 10.0
 # A miss counts for a minute. This leaves time for the write to arrive.
-DELETE_MEMORY_SECONDS = 75.0
+DELETE_MEMORY_SECONDS: Final = 75.0
 # 4 MiB. Another key's change is taken for a key's own once in 200 times after 20,000 changes.
-SLOT_BITS = 19
-_SLOT_MASK = (1 << SLOT_BITS) - 1
+SLOT_BITS: Final = 19
+_SLOT_MASK: Final = (1 << SLOT_BITS) - 1
 
 
 class OlderChanges:
@@ -273,25 +275,32 @@ class OlderChanges:
         self._slots = memoryview(mmap.mmap(-1, 8 << SLOT_BITS, mmap.MAP_PRIVATE)).cast("q")
 
     def note(self, namespace: str, key: str, position: int) -> None:
-        code, slots = hash((namespace, key)), self._slots
+        code: i64 = hash((namespace, key))
+        slots = self._slots
         for slot in (code & _SLOT_MASK, code >> SLOT_BITS & _SLOT_MASK):
             if slots[slot] < position:
                 slots[slot] = position
 
     def last_change(self, namespace: str, key: str) -> int:
-        code, slots = hash((namespace, key)), self._slots
+        code: i64 = hash((namespace, key))
+        slots = self._slots
         return min(slots[code & _SLOT_MASK], slots[code >> SLOT_BITS & _SLOT_MASK])
 
 
-class KeyChange(NamedTuple):
-    position: int
-    at: float
-    holds_off_until: float
-    min_version: int
-    """The last Invalidate's `min_version`, or 0. A value that meets it is known to be new."""
+# There are many, and the collector need not walk them.
+@mypyc_attr(acyclic=True)
+class KeyChange:
+    __slots__ = ("at", "holds_off_until", "min_version", "position")
+
+    def __init__(self, position: int, at: float, holds_off_until: float, min_version: int) -> None:
+        self.position = position
+        self.at = at
+        self.holds_off_until = holds_off_until
+        self.min_version = min_version
+        """The last Invalidate's `min_version`, or 0. A value that meets it is known to be new."""
 
 
-_UNCHANGED = KeyChange(0, NEVER, NEVER, 0)
+_UNCHANGED: Final = KeyChange(0, NEVER, NEVER, 0)
 
 
 class RecentChanges:
@@ -306,6 +315,8 @@ class RecentChanges:
         self._all_held_until = NEVER
         self._deletes = ExpiringMap[int](DELETE_MEMORY_SECONDS, budget)
         """The position of each key's last Invalidate or Delete."""
+        self._unanswered_sets = ExpiringMap[int](DELETE_MEMORY_SECONDS, budget)
+        """The position of each key's last invalidation with `set_may_land`."""
 
     def note(self, invalidation: Invalidation, position: int, at: float) -> None:
         keys, holds_off = self._keys, invalidation.holds_off_sets
@@ -313,14 +324,16 @@ class RecentChanges:
         for key in invalidation.keys:
             last = keys.items.get(key, _UNCHANGED)
             min_version = invalidation.min_versions.get(key, 0) if holds_off else last.min_version
-            held_until = until if until > last.holds_off_until else last.holds_off_until
-            latest = position if position > last.position else last.position
+            held_until, latest = max(until, last.holds_off_until), max(position, last.position)
             keys.put(key, KeyChange(latest, at, held_until, min_version))
         if holds_off and invalidation.spared_from != COPIES_ONLY:
             # An invalidation that is repeated after a failover counts from its first position.
             first = invalidation.spared_from or position
             for key in invalidation.keys:
                 self._deletes.set(key, max(first, self._deletes.get(key, 0, at)), at)
+        if invalidation.set_may_land:
+            for key in invalidation.keys:
+                self._unanswered_sets.set(key, max(position, self.copies_from(key, at)), at)
         if invalidation.all:
             self._all_held_until = max(self._all_held_until, until)
         elif invalidation.tags:
@@ -341,6 +354,13 @@ class RecentChanges:
         """The position of the key's last Invalidate or Delete, or 0 if none is remembered."""
         return self._deletes.get(key, 0, now)
 
+    def copies_from(self, key: str, now: float) -> int:
+        """The position from which the key's copies in Redis count, or 0 if all do.
+
+        An earlier one may be from a Set that landed late, on a shard that had evicted the key.
+        """
+        return self._unanswered_sets.get(key, 0, now)
+
     def holds_off(self, key: str, tags: Sequence[str], version: int, now: float) -> bool:
         change = self._keys.items.get(key, _UNCHANGED)
         if now < change.holds_off_until and not 0 < change.min_version <= version:
@@ -352,13 +372,14 @@ class RecentChanges:
 
     def held_until(self, key: str, tags: Sequence[str], now: float) -> float:
         """Until when `holds_off` is true for a value with no version."""
-        of_tags = (self._tags_held_until.get(tag, NEVER, now) for tag in tags)
+        of_tags = [self._tags_held_until.get(tag, NEVER, now) for tag in tags]
         change = self._keys.items.get(key, _UNCHANGED)
         return max(change.holds_off_until, self._all_held_until, *of_tags)
 
     def prune(self, now: float) -> bool:
         """Forgets some of what has run out. Returns whether more is due."""
         is_due = self._tags_held_until.prune(now) | self._deletes.prune(now)
+        is_due |= self._unanswered_sets.prune(now)
         before = now - max(self.hold_off, MIN_MEMORY_SECONDS)
         for _ in range(ITEMS_PER_PRUNE):
             if (oldest := self._keys.oldest()) is None or oldest.at > before:
@@ -449,15 +470,21 @@ class KnownKeys:
         self._filter = self._next_filter = None
         self.was_discarded.set()
 
-    async def rebuild(self, pages: AsyncIterator[list[str]], position: int, now: float) -> int:
-        """Makes the list anew from the origin's pages. Returns how many keys were listed."""
+    async def rebuild(self, origin: Origin, position: int, now: float) -> int:
+        """Makes the list anew from the origin's. Returns how many keys were listed."""
         self.was_discarded.clear()
         self._next_filter = bloom = Bloom(self.settings.capacity, self.settings.error_rate)
         count = 0
+
+        async def add_page(page: list[str]) -> None:
+            nonlocal count
+            bloom.update(page)
+            count += len(page)
+            # Pages that are already buffered must not hold up the loop.
+            await asyncio.sleep(0)
+
         try:
-            async for page in pages:
-                bloom.update(page)
-                count += len(page)
+            await origin.list_keys(add_page)
             if self._next_filter is bloom:
                 self._filter, self.position, self.listed_at = bloom, position, now
             return count

@@ -10,12 +10,14 @@ A has lost its lease, so it ends in a delete. Only a writer that no other overla
 """
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Final
 
+from pannier_sidecar.cache import provenance
 from pannier_sidecar.cache.absences import Refusal
 from pannier_sidecar.cache.model import ANY_TAG, STOPPING, CacheError, Code, Record
 from pannier_sidecar.cache.ports import (
@@ -24,6 +26,7 @@ from pannier_sidecar.cache.ports import (
     Invalidation,
     Lease,
     Mode,
+    OnLogged,
     Outdated,
     Sink,
     Token,
@@ -35,7 +38,8 @@ from pannier_sidecar.cache.store import Store, check_writable
 from pannier_sidecar.tasks import TaskGroup
 
 # A Set holds its call, and its value as request, message and record.
-_SET_BYTES, _COPIES = 4 << 10, 3
+_SET_BYTES: Final = 4 << 10
+_COPIES: Final = 3
 
 
 OnEnd = Callable[[Write], None]
@@ -46,7 +50,7 @@ class Sets:
         self._store = store
         self._fleet = fleet
         self._tasks = tasks
-        self._late_writes = LateWrites(store, fleet)
+        self._late_writes = LateWrites(ROUNDS, self._round_seconds, self._invalidate_late)
         self._sinks_in_use: list[Sink] = []
 
     def is_using(self, sink: Sink | None) -> bool:
@@ -59,7 +63,7 @@ class Sets:
         """
         store, sink = self._store, self._store.sink
         key, record = write.key, write.record
-        if store.origin is not None and write.mode.is_authoritative:
+        if store.origin is not None and write.is_authoritative:
             message = f"namespace {store.name} has an origin, and this call is for one with none"
             raise CacheError(Code.FAILED_PRECONDITION, message)
         if sink is None and store.origin is not None:
@@ -73,15 +77,18 @@ class Sets:
             store.absences.note_record(key, "below_min_version", record, now)
             on_end(write)
             return
-        if sink is not None:
-            self._late_writes.check_room()
+        if sink is not None and len(self._late_writes) >= store.context.limits.max_keys_per_call:
+            # Until the round ends, or their failures would flood the log.
+            raise Unavailable(
+                "the write was not sent: the origin has just left too many writes with an unknown "
+                "outcome (limits.max_keys_per_call)"
+            )
         size = _SET_BYTES + _COPIES * len(record.value or b"")
         if not store.waiting_bytes.take(size):
             raise store.refuse("max_waiting_bytes")
         if sink is None:
             write.record = store.with_own_tags(key, record)
-            logged = self._fleet.write(store.name, write)
-            logged.add_done_callback(partial(self._on_logged, write, size, on_end))
+            self._submit(write, partial(self._on_logged, write, size, on_end))
         else:
             self._sinks_in_use.append(sink)
             self._tasks.spawn(self._set_at_origin(sink, write, size, on_end))
@@ -95,11 +102,12 @@ class Sets:
         self._store.waiting_bytes.give_back(size)
         if isinstance(error := logged.exception(), CacheError):
             write.failure = error
-        if write.failure is None:
+        if write.failure is None or write.found_redis_full:
             note_outcome(self._store, write)
-            # A Touch that lengthens a TTL ends no copy, but it still answers with a token.
-            if write.outcome != "unchanged" or (write.existed and write.mode is Mode.TOUCH):
-                write.is_applied, write.token = write.outcome == "stored", logged.result()
+        # A Touch that lengthens a TTL ends no copy, but it still answers with a token.
+        has_token = write.outcome != "unchanged" or (write.existed and write.mode is Mode.TOUCH)
+        if has_token and write.failure is None:
+            write.is_applied, write.token = write.outcome == "stored", logged.result()
         on_end(write)
 
     async def _set_at_origin(self, sink: Sink, write: Write, size: int, on_end: OnEnd) -> None:
@@ -112,7 +120,8 @@ class Sets:
             else:
                 is_through = store.settings.write_mode == "through"
                 carry_out = self._write_through if is_through else self._write_around
-                async with self._fleet.writing(store.name, write.key, self._late_writes.horizon):
+                may_land_for = self._round_seconds() * (max(ROUNDS) + 1)
+                with await self._fleet.writing(store.name, write.key, may_land_for):
                     write.token = await carry_out(sink, write)
             failure = None
         except Outdated:
@@ -140,12 +149,12 @@ class Sets:
         key, record = write.key, write.record
         store, as_of, lease = self._store, self._store.trust.as_of, None
         if store.l2 is not None:
-            try:
-                lease = await store.l2.preempt(key, store.context.new_load_id(), record.version)
-            except Unavailable:
-                return await self._write_around(sink, write)
+            with suppress(Unavailable):
+                load_id = store.context.load_ids.new(provenance.SET_THROUGH)
+                if (lease := await store.l2.preempt(key, load_id, record.version)) is None:
+                    return None
             if lease is None:
-                return None
+                return await self._write_around(sink, write)
         renewing = asyncio.create_task(self._keep_renewing(lease))
         try:
             version, tags = await self._write_origin(sink, key, record)
@@ -156,8 +165,8 @@ class Sets:
         # A reload may have given the key another meaning meanwhile.
         record.no_store |= store.sink is not sink or store.broken_limit(record) is not None
         write.record, write.as_of, write.lease = store.with_own_tags(key, record), as_of, lease
-        write.mode = Mode.THROUGH if lease else Mode.WRITER if as_of else Mode.PLAIN
-        token = await asyncio.shield(self._fleet.write(store.name, write))
+        write.mode = Mode.THROUGH if lease else Mode.WRITER
+        token = await asyncio.shield(self._submit(write))
         note_outcome(store, write)
         return token
 
@@ -165,17 +174,31 @@ class Sets:
         try:
             return await sink.write(key, record)
         except BaseException as error:
-            # A write that failed may have been carried out all the same, or may be yet.
-            if self._store.settings.write_mode != "behind":
-                self._late_writes.note(key, error)
-            elif isinstance(error, CacheError) and error.code is Code.RESOURCE_EXHAUSTED:
-                self._store.stats.note_shed("write_behind_full", self._store.context.clock())
-            with suppress(Unavailable):
-                await asyncio.shield(self._invalidate(key, 0))
-            raise
+            failure = error
+        # A write that failed may have been carried out all the same, or may be yet.
+        if self._store.settings.write_mode != "behind":
+            if may_yet_land(failure):
+                self._late_writes.add(self._store.name, key)
+        elif isinstance(failure, CacheError) and failure.code is Code.RESOURCE_EXHAUSTED:
+            self._store.stats.note_shed("write_behind_full", self._store.context.clock())
+        with suppress(Unavailable):
+            await asyncio.shield(self._invalidate(key, 0))
+        raise failure
+
+    def _submit(self, write: Write, on_end: OnLogged | None = None) -> asyncio.Future[Token]:
+        return self._fleet.writer.submit(write.invalidation(self._store.name), write, on_end)
 
     def _invalidate(self, key: str, version: int) -> asyncio.Future[Token]:
-        return self._fleet.submit(Write(key, Record(None, version)).invalidation(self._store.name))
+        invalidation = Write(key, Record(None, version)).invalidation(self._store.name)
+        return self._fleet.writer.submit(invalidation)
+
+    def _invalidate_late(self, namespace: str, keys: list[str]) -> None:
+        for part in Invalidation(namespace, keys, source="set").in_slices():
+            self._fleet.writer.submit(part)
+
+    def _round_seconds(self) -> float:
+        origin = self._store.settings.origin
+        return 1 if origin is None else origin.timeout
 
     async def _keep_renewing(self, lease: Lease | None) -> None:
         while lease is not None:
@@ -222,29 +245,31 @@ def may_store(store: Store, write: Write, now: float) -> bool:
     key, record = write.key, write.record
     if record.no_store or (write.lease is None and is_outdated(store, key, record.version, now)):
         return False
+    if write.mode is Mode.PLAIN:
+        return not store.recent.holds_off(key, record.tags, record.version, now)
     if write.mode is Mode.AUTHORITATIVE:
         return not was_deleted_since_miss(store, write, now)
-    if write.lease is not None:
+    if write.mode is Mode.THROUGH:
         # Redis knows best whether the key has changed: that would have ended the lease.
-        return write.lease.l2 is store.l2 and not store.marks.kills_load(
-            record.tags, write.as_of, write.lease.granted_at
-        )
-    if write.as_of:
-        return not store.has_changed_since(write.as_of, key, record.tags)
-    return not store.recent.holds_off(key, record.tags, record.version, now)
+        assert write.lease is not None
+        is_ended = store.marks.kills_load(record.tags, write.as_of, write.lease.granted_at)
+        return write.lease.l2 is store.l2 and not is_ended
+    return not store.has_changed_since(write.as_of, key, record.tags)
 
 
 def note_outcome(store: Store, write: Write) -> None:
     """Notes for `pannier inspect` whether a write's value was cached, and if not, why."""
     key, record, absences = write.key, write.record, store.absences
-    if write.outcome == "stored":
-        absences.note_stored(key)
-        return
     now = store.context.clock()
-    if not (write.existed or record.no_store) and was_deleted_since_miss(store, write, now):
+    if write.outcome == "stored":
+        absences.note_stored(key, now)
+    elif write.found_redis_full:
+        store.stats.refused_by_full_redis += 1
+        absences.note_refusal(key, "redis_full", "", now)
+    elif not (write.existed or record.no_store) and was_deleted_since_miss(store, write, now):
         store.stats.not_cached["deleted_since_miss"] += 1
         absences.note_refusal(key, "deleted_since_miss", "", now)
-    elif not write.mode.is_atomic:
+    elif not write.is_atomic:
         absences.note_tags(key, record.tags, write.as_of)
         absences.note_record(key, _why_not_stored(store, write, now), record, now)
 
@@ -256,7 +281,7 @@ def _why_not_stored(store: Store, write: Write, now: float) -> Refusal:
     if record.no_store:
         return "no_store"
     # A write that always invalidates is left undone only for its version, which Redis may know.
-    is_undone = write.outcome == "unchanged" and not write.mode.is_conditional
+    is_undone = write.outcome == "unchanged" and not write.is_conditional
     if is_undone or is_outdated(store, write.key, record.version, now):
         return "below_min_version"
     if store.freshness.ttl(record) <= 0:
@@ -271,9 +296,9 @@ def _why_not_stored(store: Store, write: Write, now: float) -> Refusal:
 # 3. The origin carries the write out.
 
 
-# A round lasts one `origin.timeout`. A key is invalidated this many rounds after its write failed.
-ROUNDS = (1, 2, 4, 8, 16)
-_UNKNOWN_OUTCOMES = (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE)
+# A key is invalidated this many rounds after an origin failed its write, each of `origin.timeout`.
+ROUNDS: Final = (1, 2, 4, 8, 16)
+_UNKNOWN_OUTCOMES: Final = (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE)
 
 
 def may_yet_land(error: BaseException) -> bool:
@@ -284,29 +309,28 @@ def may_yet_land(error: BaseException) -> bool:
 
 
 class LateWrites:
-    def __init__(self, store: Store, fleet: Fleet) -> None:
-        self._store = store
-        self._fleet = fleet
-        self._newest_first = deque((set[str]() for _ in range(max(ROUNDS))), max(ROUNDS))
+    """The keys of writes that may yet land, in an origin or on a Cluster's shard."""
+
+    def __init__(
+        self,
+        rounds: Sequence[int],
+        round_seconds: Callable[[], float],
+        invalidate: Callable[[str, list[str]], None],
+    ) -> None:
+        """Hands each key to `invalidate`, with its namespace, so many `rounds` after it came."""
+        self._rounds = rounds
+        self._round_seconds = round_seconds
+        self._invalidate = invalidate
+        self._newest_first = deque([set[tuple[str, str]]() for _ in range(rounds[-1])], rounds[-1])
         self._timer: asyncio.TimerHandle | None = None
 
-    @property
-    def horizon(self) -> float:
-        """For how long after it was sent a write is still expected to land."""
-        return self._round_seconds() * (max(ROUNDS) + 1)
+    def __len__(self) -> int:
+        """How many keys have come in this round."""
+        return len(self._newest_first[0])
 
-    def check_room(self) -> None:
-        """Refuses writes for the rest of a full round, or their failures would flood the log."""
-        if len(self._newest_first[0]) >= self._store.context.limits.max_keys_per_call:
-            raise Unavailable(
-                "the write was not sent: the origin has just left too many writes with an unknown "
-                "outcome (limits.max_keys_per_call)"
-            )
-
-    def note(self, key: str, error: BaseException) -> None:
-        if may_yet_land(error):
-            self._newest_first[0].add(key)
-            self._schedule()
+    def add(self, namespace: str, key: str) -> None:
+        self._newest_first[0].add((namespace, key))
+        self._schedule()
 
     def close(self) -> None:
         if self._timer is not None:
@@ -314,18 +338,17 @@ class LateWrites:
 
     def _schedule(self) -> None:
         if self._timer is None and any(self._newest_first):
-            self._timer = asyncio.get_running_loop().call_later(
-                self._round_seconds(), self._end_round
-            )
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(self._round_seconds(), self._end_round)
 
     def _end_round(self) -> None:
-        keys = list({key for age in ROUNDS for key in self._newest_first[age - 1]})
+        due = defaultdict[str, list[str]](list)
+        for namespace, key in {
+            name for age in self._rounds for name in self._newest_first[age - 1]
+        }:
+            due[namespace].append(key)
         self._newest_first.appendleft(set())
-        for part in Invalidation(self._store.name, keys, source="set").in_slices():
-            self._fleet.submit(part)
+        for namespace, keys in due.items():
+            self._invalidate(namespace, keys)
         self._timer = None
         self._schedule()
-
-    def _round_seconds(self) -> float:
-        origin = self._store.settings.origin
-        return 1 if origin is None else origin.timeout

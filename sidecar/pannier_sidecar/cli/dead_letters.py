@@ -1,83 +1,46 @@
 """`pannier dead-letters`: shows, retries and discards the writes that an origin kept refusing."""
 
 import argparse
+import asyncio
 import base64
 import json
 import os
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
-from pannier_sidecar.cli.arguments import Commands, add_config_option, read_settings, text
+import structlog
+
+from pannier_sidecar.cache.model import CacheError
+from pannier_sidecar.cli.arguments import read_settings
+from pannier_sidecar.config.load import load_settings
+from pannier_sidecar.config.settings import Settings
+from pannier_sidecar.fleet.write_queue.queue import WriteQueue
+from pannier_sidecar.fleet.write_queue.server import QueueServer, server_settings
 from pannier_sidecar.terminal import CommandError, Exit, printable, say
-
-if TYPE_CHECKING:
-    from pannier_sidecar.config.settings import Settings
-    from pannier_sidecar.fleet.write_queue.queue import WriteQueue
 
 _NO_LETTER = "no dead letter for {!r}; a newer Set may have replaced it"
 
 
-def register_dead_letters(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "dead-letters",
-        help="show, retry or discard the writes that an origin kept refusing",
-        description="Reaches a write-behind queue with the settings of `pannier serve`.",
-    )
-    parser.set_defaults(run=run_dead_letters)
-    actions = parser.add_subparsers(dest="action", required=True)
-
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
-        action = actions.add_parser(name, help=summary, description=summary)
-        add_config_option(action)
-        action.add_argument(
-            "-n", "--namespace", type=text, help="default: the only one with write-behind"
-        )
-        return action
-
-    listing = add("list", "print each one's time, key and reason, oldest first")
-    listing.add_argument("--json", action="store_true", help="print one JSON object a line")
-    listing.set_defaults(act=_list)
-    showing = add("show", "print one's record as JSON, with the value in base64")
-    showing.add_argument("key", type=text, metavar="KEY")
-    showing.set_defaults(act=_show)
-    for name, summary in ("retry", "queue them again"), ("discard", "delete them for good"):
-        ending = add(name, summary)
-        ending.add_argument("keys", nargs="*", type=text, metavar="KEY")
-        ending.add_argument("--all", action="store_true", help="every dead letter")
-        ending.set_defaults(act=_retry_or_discard)
-
-
 def run_dead_letters(args: argparse.Namespace) -> int:
-    import asyncio
-
-    import structlog
-
-    from pannier_sidecar.config.load import load_settings
-
     settings = read_settings(lambda: load_settings(args.config, os.environ))
     # What the queue would log comes back as an error too.
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     return asyncio.run(_act(args, settings))
 
 
-async def _act(args: argparse.Namespace, settings: "Settings") -> Exit:
-    from pannier_sidecar.cache.model import CacheError
-    from pannier_sidecar.fleet.write_queue.queue import WriteQueue
-    from pannier_sidecar.fleet.write_queue.server import QueueServer, server_settings
-
+async def _act(args: argparse.Namespace, settings: Settings) -> Exit:
     namespace = _choose_namespace(args.namespace, settings)
     server = QueueServer(*server_settings(namespace, settings))
     queue = WriteQueue(namespace, settings, server)
+    act = {"list": _list, "show": _show}.get(args.action, _retry_or_discard)
     try:
-        exit_code: Exit = await args.act(args, queue)
+        return await act(args, queue)
     except CacheError as error:
         raise CommandError(error.message, Exit.FAILED) from None
     finally:
         await server.close()
-    return exit_code
 
 
-def _choose_namespace(name: str | None, settings: "Settings") -> str:
+def _choose_namespace(name: str | None, settings: Settings) -> str:
     names = [name for name, its in settings.namespaces.items() if its.write_mode == "behind"]
     if not names:
         raise CommandError("no namespace has `write_mode: behind`: give the sidecar's --config")
@@ -88,7 +51,7 @@ def _choose_namespace(name: str | None, settings: "Settings") -> str:
     return name
 
 
-async def _list(args: argparse.Namespace, queue: "WriteQueue") -> Exit:
+async def _list(args: argparse.Namespace, queue: WriteQueue) -> Exit:
     letters = await queue.dead_letters()
     for letter in letters:
         at = datetime.fromtimestamp(letter.refused_at, UTC).isoformat(timespec="seconds")
@@ -99,7 +62,7 @@ async def _list(args: argparse.Namespace, queue: "WriteQueue") -> Exit:
     return Exit.OK
 
 
-async def _show(args: argparse.Namespace, queue: "WriteQueue") -> Exit:
+async def _show(args: argparse.Namespace, queue: WriteQueue) -> Exit:
     if (record := await queue.dead_record(args.key)) is None:
         raise CommandError(_NO_LETTER.format(args.key), Exit.NOT_FOUND)
     value = base64.b64encode(record.value or b"").decode()
@@ -108,7 +71,7 @@ async def _show(args: argparse.Namespace, queue: "WriteQueue") -> Exit:
     return Exit.OK
 
 
-async def _retry_or_discard(args: argparse.Namespace, queue: "WriteQueue") -> Exit:
+async def _retry_or_discard(args: argparse.Namespace, queue: WriteQueue) -> Exit:
     if bool(args.keys) == args.all:
         raise CommandError("name either keys or --all")
     keys = dict.fromkeys(args.keys or (letter.key for letter in await queue.dead_letters()))

@@ -6,11 +6,17 @@
 import argparse
 import base64
 import json
-import re
 import sys
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from pannier_sidecar.cli.arguments import Commands, add_call_options, text
+import grpc
+
+from pannier.keys import shorten
+from pannier.v1 import admin_pb2, cache_pb2
+from pannier.v1.admin_pb2_grpc import AdminServiceStub
+from pannier.v1.cache_pb2_grpc import CacheServiceStub
+from pannier_sidecar.cli.stubs import connect, facts_of
 from pannier_sidecar.terminal import CommandError, Exit, printable, say, show_seconds
 
 _NO_VALUE = {
@@ -20,30 +26,7 @@ _NO_VALUE = {
 }
 
 
-def register_get(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "get",
-        help="read a key",
-        description="Prints a key's value: as text on a terminal, and as exact bytes in a pipe.",
-    )
-    parser.add_argument("key", type=text)
-    add_call_options(parser, timeout=60)
-    parser.add_argument(
-        "--token", type=text, default="", help="read nothing older than this invalidation"
-    )
-    parser.add_argument("--no-admit", action="store_true", help="leave no trace in L1")
-    parser.add_argument(
-        "--when-loading",
-        choices=("wait", "stale", "return"),
-        help="what to do if someone else is loading the key; default: as the namespace says",
-    )
-    parser.set_defaults(run=run_get)
-
-
 def run_get(args: argparse.Namespace) -> int:
-    from pannier.v1 import cache_pb2
-    from pannier_sidecar.cli.stubs import connect
-
     request = cache_pb2.GetRequest(
         namespace=args.namespace,
         key=args.key,
@@ -53,8 +36,8 @@ def run_get(args: argparse.Namespace) -> int:
             f"WHEN_LOADING_{(args.when_loading or 'unspecified').upper()}"
         ),
     )
-    with connect(args) as sidecar:
-        reply = sidecar.Get(request, timeout=args.timeout)
+    with connect(args) as channel:
+        reply = CacheServiceStub(channel).Get(request, timeout=args.timeout)
     outcome = cache_pb2.Outcome.Name(reply.outcome).removeprefix("OUTCOME_").lower()
     tier = cache_pb2.Tier.Name(reply.tier).removeprefix("TIER_").lower() if reply.tier else None
     exit_code, reason = _NO_VALUE.get(outcome, (Exit.OK, ""))
@@ -89,39 +72,7 @@ _MEMBER_LISTS = {
 }
 
 
-def register_invalidate(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "invalidate",
-        help="remove keys, tags or a whole namespace",
-        description="Removes keys, tags or a whole namespace from every tier of every sidecar.",
-    )
-    parser.add_argument("keys", nargs="*", type=text, metavar="KEY")
-    add_call_options(parser, timeout=60)
-    add_adapter_options(parser)
-    parser.add_argument(
-        "--tag", action="append", type=text, default=[], help="every record with it; repeatable"
-    )
-    parser.add_argument("--all", action="store_true", help="every key of the namespace")
-    parser.add_argument(
-        "--wait-for-fleet",
-        action="store_true",
-        help="return only when no sidecar can still serve the old values",
-    )
-    parser.add_argument(
-        "--min-version",
-        action="append",
-        type=_min_version,
-        default=[],
-        metavar="KEY=VERSION",
-        help="invalidate the key, and cache no version of it below this one; repeatable",
-    )
-    parser.set_defaults(run=run_invalidate)
-
-
 def run_invalidate(args: argparse.Namespace) -> int:
-    from pannier.v1 import cache_pb2
-    from pannier_sidecar.cli.stubs import connect
-
     min_versions = {name: least for key, least in args.min_version for name in spellings(args, key)}
     named = [name for key in args.keys for name in spellings(args, key)]
     keys = list(dict.fromkeys([*named, *min_versions]))
@@ -137,8 +88,8 @@ def run_invalidate(args: argparse.Namespace) -> int:
         wait_for_fleet=args.wait_for_fleet,
         min_versions=min_versions,
     )
-    with connect(args) as sidecar:
-        reply = sidecar.Invalidate(request, timeout=args.timeout)
+    with connect(args) as channel:
+        reply = CacheServiceStub(channel).Invalidate(request, timeout=args.timeout)
     members = {field: list(getattr(reply, field)) for field in _MEMBER_LISTS}
     if args.json:
         print(json.dumps({"consistency_token": reply.consistency_token, **members}))
@@ -149,13 +100,6 @@ def run_invalidate(args: argparse.Namespace) -> int:
             if names:
                 print(printable(f"{_MEMBER_LISTS[field]}: {', '.join(names)}"))
     return Exit.UNKNOWN if reply.unconfirmed_regions else Exit.OK
-
-
-def _min_version(argument: str) -> tuple[str, int]:
-    match = re.fullmatch("(.+)=([0-9]{1,20})", text(argument), re.DOTALL)
-    if not match or int(match[2]) >= 2**64:
-        raise argparse.ArgumentTypeError("must be KEY=VERSION, with a whole number below 2**64")
-    return match[1], int(match[2])
 
 
 # `pannier inspect`: tells where a key is cached, and why, without loading it.
@@ -180,38 +124,58 @@ _CAUSES = {
     "set_held_off": "not cached {age} ago: a Set was held off",
     "deleted_since_miss": "not cached {age} ago: it was deleted after its writer had missed it",
     "load_failed": "not cached {age} ago: the load failed",
+    "refused_by_full_redis": "not cached {age} ago: Redis was full, and refused the write",
+    "redis_evicts": "Redis ran out of memory{lately} and evicted keys, perhaps this one",
+    "redis_refuses": "Redis ran out of memory{lately} and refused new values, perhaps this one",
+}
+_OF_SERVER = ("redis_evicts", "redis_refuses")
+_STORED_BY = {
+    "load": "a read's load from the origin",
+    "background_load": "a refresh's or prewarm's load from the origin",
+    "fill": "a Fill (the application loaded it after a miss)",
+    "set": "a plain Set",
+    "set_as_of": "a Set with as_of",
+    "set_through": "a write-through Set",
+    "set_authoritative": "an authoritative Set",
+    "add": "an Add",
+    "increment": "an Increment",
+    "unspecified": "an unknown call",
 }
 _NO_REASON = "nothing recent is known: it was not loaded, or has expired or been evicted"
 
 
-def register_inspect(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "inspect",
-        help="show where a key is cached, or why it is not",
-        description="Shows what L1 and Redis hold for a key. It loads and changes nothing.",
-    )
-    parser.add_argument("key", type=text)
-    add_call_options(parser, timeout=60)
-    add_adapter_options(parser)
-    parser.set_defaults(run=run_inspect)
-
-
 def run_inspect(args: argparse.Namespace) -> int:
-    from pannier.v1 import admin_pb2
-    from pannier_sidecar.cli.stubs import connect_admin, facts_of
-
-    requests = [
-        admin_pb2.InspectRequest(namespace=args.namespace, key=key)
-        for key in spellings(args, args.key)
-    ]
-    with connect_admin(args) as admin:
-        found = [facts_of(admin.Inspect(request, timeout=args.timeout)) for request in requests]
-    # Of the key's spellings, take the one that more is known of.
-    facts = max(found, key=lambda each: (bool(each["l1"] or each["l2"]), bool(each["reasons"])))
+    found = []
+    with connect(args) as channel:
+        stub = AdminServiceStub(channel)
+        for key in spellings(args, args.key):
+            request = admin_pb2.InspectRequest(namespace=args.namespace, key=key)
+            found.append({"key": key} | facts_of(stub.Inspect(request, args.timeout)))
+        facts = max(found, key=_how_much_is_known)
+        is_cached = facts["l1"] or facts["l2"]
+        facts["similar"] = None if is_cached or facts["lease"] else _find(stub, args, facts["key"])
     print(json.dumps(facts) if args.json else "\n".join(map(printable, _lines(facts))))
-    if facts["l1"] or facts["l2"]:
+    if is_cached:
         return Exit.OK
     return Exit.UNKNOWN if facts["redis_error"] or facts["lease"] else Exit.NOT_FOUND
+
+
+def _how_much_is_known(facts: Facts) -> tuple[bool, int]:
+    """Chooses among a key's spellings."""
+    return bool(facts["l1"] or facts["l2"]), len(facts["reasons"])
+
+
+def _find(stub: AdminServiceStub, args: argparse.Namespace, inspected: str) -> Facts | None:
+    """The other keys that end with what was typed. None if they cannot be looked for."""
+    request = admin_pb2.FindKeysRequest(namespace=args.namespace, suffix=args.key)
+    try:
+        similar = facts_of(stub.FindKeys(request, args.timeout))
+    except grpc.RpcError as error:
+        # A key that is too long is stored shortened, so none ends with it.
+        if error.code() is not grpc.StatusCode.INVALID_ARGUMENT:
+            say(f"could not look for keys that end with it: {error.details()}")
+        return None
+    return similar | {"keys": [key for key in similar["keys"] if key != inspected]}
 
 
 def _lines(facts: Facts) -> list[str]:
@@ -227,8 +191,10 @@ def _lines(facts: Facts) -> list[str]:
     }
     if facts["min_version"]:
         sections["floor"] = [f"versions below {facts['min_version']} are not cached"]
+    if facts["similar"]:
+        sections["similar"] = _similar(facts["similar"])
     if facts["reasons"] or not (facts["l1"] or facts["l2"] or facts["lease"]):
-        sections["why"] = [*map(_reason, facts["reasons"])] or [_NO_REASON]
+        sections["why"] = _reasons(facts["reasons"]) or [_NO_REASON]
     return [
         f"{'' if at else title:9}{line}"
         for title, lines in sections.items()
@@ -236,10 +202,32 @@ def _lines(facts: Facts) -> list[str]:
     ]
 
 
-def _reason(reason: Facts) -> str:
-    age, remaining = show_seconds(reason["age_seconds"]), show_seconds(reason["remaining_seconds"])
-    line = _CAUSES[reason["cause"]].format(age=age, remaining=remaining, **reason)
-    return f"{line} ({reason['detail']})" if reason["detail"] else line
+def _reasons(reasons: list[Facts]) -> list[str]:
+    lines, lead = list[str](), ""
+    for reason in reasons:
+        age, left = show_seconds(reason["age_seconds"]), show_seconds(reason["remaining_seconds"])
+        lately = "" if reason["age_seconds"] is None else " within the last hour,"
+        line = _CAUSES[reason["cause"]].format(age=age, remaining=left, lately=lately, **reason)
+        if reason["cause"] in _OF_SERVER:
+            # Both reasons about the server have the same detail, which follows the last.
+            detail = f"  {reason['detail']}"
+            lines = [*(each for each in lines if each != detail), line, detail]
+            # What is older need not be why: another sidecar may have stored a value since.
+            lead = "also: "
+        else:
+            lines.append(lead + (f"{line} ({reason['detail']})" if reason["detail"] else line))
+    return lines
+
+
+def _similar(similar: Facts) -> list[str]:
+    keys = similar["keys"]
+    lines = ["these keys end with what you typed; inspect one of them:"] if keys else []
+    lines += [f"  {key}" for key in keys]
+    if similar["redis_error"]:
+        lines.append(f"Redis could not be searched: {similar['redis_error']}")
+    elif similar["is_partial"]:
+        lines.append("there may be more" if keys else "none was found before the search ended")
+    return lines
 
 
 def _copy(copy: Facts) -> list[str]:
@@ -247,13 +235,31 @@ def _copy(copy: Facts) -> list[str]:
     version = f"version {copy['version']}" if copy["version"] else "no version"
     left, age = copy["fresh_seconds"], copy["age_seconds"]
     ttl = f"ends in {show_seconds(left)}" if left > 0 else f"ended {show_seconds(-left)} ago"
-    began = "at an unknown time" if age is None else f"{show_seconds(age)} ago"
-    took = show_seconds(copy["load_seconds"])
+    load = f"load {copy['load_id']}"
+    if copy["stored_by"] in ("load", "background_load", "fill", "unspecified") and age is not None:
+        load += f" began {'here ' * copy['loaded_here']}{show_seconds(age)} ago"
+        # The load of a value with an exact TTL is not timed.
+        if (took := copy["load_seconds"]) > 1e-6:
+            load += f", and took {show_seconds(took)}"
     return [
         f"{copy['state'].replace('_', ' ')}: {what}, {version}; its TTL {ttl}",
-        f"load {copy['load_id']} began {'here ' * copy['loaded_here']}{began}, and took {took}",
+        *_provenance(copy),
+        load,
         f"tags: {', '.join(copy['tags'])}" if copy["tags"] else "no tags",
     ]
+
+
+def _provenance(copy: Facts) -> list[str]:
+    when, where = "at an unknown time", " or ".join(copy["stored_on"]) or "an unknown pod"
+    if (age := copy["stored_seconds"]) is not None:
+        moment = datetime.now(UTC) - timedelta(seconds=age)
+        when = f"{show_seconds(age)} ago, at {moment:%Y-%m-%d %H:%M:%S} UTC"
+    note = ""
+    if copy["stored_by"] == "unspecified":
+        note = " (release 0.2 and earlier record neither)"
+    elif copy["stored_by"] == "increment" and not copy["stored_on"]:
+        note = " (a counter records neither time nor pod)"
+    return [f"stored {when}", f"by {_STORED_BY[copy['stored_by']]}, on {where}{note}"]
 
 
 def _lease(lease: Facts, waiting_calls: int) -> list[str]:
@@ -274,31 +280,13 @@ def _lease(lease: Facts, waiting_calls: int) -> list[str]:
 _COLUMNS = "{:>11}  {:>7}  {}"
 
 
-def register_keys(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "keys",
-        help="list the keys that L1 holds, by prefix or tag",
-        description="Lists the keys in one sidecar's L1, in no order. It changes nothing.",
-    )
-    parser.add_argument("--prefix", type=text, default="", help="only keys that start so")
-    parser.add_argument("--tag", type=text, help="only keys that have this tag")
-    parser.add_argument(
-        "-l", "--long", action="store_true", help="also show each key's memory, TTL and tags"
-    )
-    add_call_options(parser, timeout=None)
-    parser.set_defaults(run=run_keys)
-
-
 def run_keys(args: argparse.Namespace) -> int:
-    from pannier.v1 import admin_pb2
-    from pannier_sidecar.cli.stubs import connect_admin, facts_of
-
     request = admin_pb2.ListCachedKeysRequest(
         namespace=args.namespace, prefix=args.prefix, tag=args.tag
     )
     heading = [_COLUMNS.format("BYTES", "TTL", "KEY")] if args.long and not args.json else []
-    with connect_admin(args) as admin:
-        for page in admin.ListCachedKeys(request, args.timeout):
+    with connect(args) as channel:
+        for page in AdminServiceStub(channel).ListCachedKeys(request, args.timeout):
             if args.json:
                 lines = [json.dumps(facts_of(each)) for each in page.keys]
             else:
@@ -323,47 +311,12 @@ def _row(listed: Any) -> str:
 LONGEST_WHOLE_KEY = 250
 
 
-def add_adapter_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("for a key as an adapter's application names it")
-    options = group.add_mutually_exclusive_group()
-    options.add_argument(
-        "--django",
-        dest="key_prefixes",
-        action="store_const",
-        const=[":1:"],
-        help="in Django's cache, with no KEY_PREFIX and VERSION 1",
-    )
-    for flag, metavar, spell, what in (
-        ("--django-prefix", "PREFIX:VERSION", _django, "in Django's cache, with these settings"),
-        ("--keyv", "NAMESPACE", _keyv, "in this namespace of Keyv's"),
-        ("--spring", "CACHE", lambda name: [f"{text(name)}::"], "in this cache of Spring's"),
-    ):
-        options.add_argument(flag, dest="key_prefixes", type=spell, metavar=metavar, help=what)
-
-
 def spellings(args: argparse.Namespace, key: str) -> list[str]:
     """The key with each prefix that its adapter may give it, whole and shortened."""
     names = [prefix + key for prefix in args.key_prefixes or [""]]
     if not (long := [name for name in names if len(name) > LONGEST_WHOLE_KEY]):
         return names
-    from pannier.keys import shorten
-    from pannier.v1 import cache_pb2
-    from pannier_sidecar.cli.stubs import connect
-
-    with connect(args) as sidecar:
-        most = sidecar.Describe(cache_pb2.DescribeRequest(), timeout=args.timeout).max_key_bytes
-    return [name for name in names if len(name.encode()) <= most] + [*map(shorten, long)]
-
-
-def _keyv(namespace: str) -> list[str]:
-    """Returns the namespace's prefixes.
-
-    Keyv 5 puts one colon after its namespace, and Keyv 6 two.
-    """
-    return [f"{text(namespace)}:", f"{namespace}::"]
-
-
-def _django(argument: str) -> list[str]:
-    if not re.fullmatch(r".*:-?[0-9]+", text(argument), re.DOTALL):
-        raise argparse.ArgumentTypeError("must be PREFIX:VERSION, such as shop:1")
-    return [f"{argument}:"]
+    with connect(args) as channel:
+        limits = CacheServiceStub(channel).Describe(cache_pb2.DescribeRequest(), args.timeout)
+    whole = [name for name in names if len(name.encode()) <= limits.max_key_bytes]
+    return [*whole, *map(shorten, long)]

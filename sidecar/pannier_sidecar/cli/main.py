@@ -7,59 +7,27 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pannier_sidecar.cli import (
-    dead_letters,
-    key_commands,
-    monitoring,
-    serve,
-    tool_commands,
-    warming,
-)
+from pannier_sidecar.cli.arguments import build_parser
 from pannier_sidecar.terminal import CommandError, say
 
-# Each imports its libraries only when it runs, so that no command pays for another's.
-COMMANDS = (
-    serve.register_serve,
-    key_commands.register_get,
-    key_commands.register_invalidate,
-    warming.register_prewarm,
-    key_commands.register_inspect,
-    key_commands.register_keys,
-    monitoring.register_top,
-    monitoring.register_fleet,
-    tool_commands.register_doctor,
-    serve.register_postgres,
-    dead_letters.register_dead_letters,
-    tool_commands.register_simulate,
-    tool_commands.register_demo,
-)
 # Shells report death by a signal as this plus its number.
 _SIGNALLED = 128
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="pannier", description="A caching sidecar.")
-    parser.add_argument("--version", action="store_true", help="print the version and exit")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for register in COMMANDS:
-        register(commands)
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args = parser.parse_args(argv)
     if args.version:
-        from importlib.metadata import version
+        from pannier_sidecar.build import describe_build
 
-        print(f"pannier {version('pannier')}")
+        print(f"pannier {describe_build()}")
         return 0
-    if "run" not in args:
+    if args.command is None:
         parser.error("name a command; --help lists them")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        exit_code: int = args.run(args)
+        exit_code = run(args)
         sys.stdout.flush()
     except CommandError as error:
         say(f"pannier: {error}")
@@ -71,3 +39,40 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _SIGNALLED + signal.SIGPIPE
     return exit_code
+
+
+def run(args: argparse.Namespace) -> int:
+    """Imports the command and runs it, so that no command pays for another's libraries."""
+    match args.command:
+        case "serve" | "postgres":
+            from pannier_sidecar.cli.serve import run_postgres, run_serve
+
+            return run_serve(args) if args.command == "serve" else run_postgres(args)
+        case "dead-letters":
+            from pannier_sidecar.cli.dead_letters import run_dead_letters
+
+            return run_dead_letters(args)
+        case "doctor":
+            from pannier_sidecar.tools import doctor
+
+            return doctor.run(args)
+        case "simulate":
+            from pannier_sidecar.tools import simulate
+
+            return simulate.run(args)
+        case "demo":
+            from pannier_sidecar.tools import demo
+
+            return demo.run(args)
+    from pannier_sidecar.cli import key_commands, monitoring, warming
+
+    calls_to_a_sidecar = {
+        "get": key_commands.run_get,
+        "invalidate": key_commands.run_invalidate,
+        "inspect": key_commands.run_inspect,
+        "keys": key_commands.run_keys,
+        "prewarm": warming.run_prewarm,
+        "top": monitoring.run_top,
+        "fleet": monitoring.run_fleet,
+    }
+    return calls_to_a_sidecar[args.command](args)

@@ -8,25 +8,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pannier_sidecar.cli.arguments import Commands, add_config_option, read_settings
+from pannier_sidecar.cli.arguments import read_settings
 from pannier_sidecar.terminal import CommandError, Exit
 
-# structlog, redis-py and grpcio import these wherever installed, for features that we do not use.
-_UNWANTED_EXTRAS = ("rich", "opentelemetry", "grpc_tools")
-
-
-def register_serve(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "serve",
-        help="run the sidecar",
-        description="Runs the sidecar until SIGTERM. PANNIER__* variables override the file, "
-        "which is reloaded when it changes and on SIGHUP.",
-    )
-    add_config_option(parser)
-    parser.add_argument(
-        "--check", action="store_true", help="print the settings, secrets hidden, and exit"
-    )
-    parser.set_defaults(run=run_serve)
+# structlog imports these wherever installed, for features that we do not use.
+_UNWANTED_EXTRAS = ("rich", "greenlet")
 
 
 def run_serve(args: argparse.Namespace) -> int:
@@ -78,24 +64,6 @@ def _hiding(*packages: str) -> Iterator[None]:
 
 
 # `pannier postgres setup`: prints the SQL that lets namespaces follow their tables.
-
-
-def register_postgres(commands: Commands) -> None:
-    parser = commands.add_parser("postgres", help="let namespaces follow Postgres tables")
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    setup = actions.add_parser(
-        "setup",
-        help="print the SQL for the triggers and the outbox",
-        description="Prints the SQL for each namespace's `outbox`. It connects to nothing.",
-    )
-    add_config_option(setup)
-    setup.add_argument(
-        "-n", "--namespace", action="append", metavar="NAME", help="only this one; may be repeated"
-    )
-    setup.add_argument(
-        "--grant", metavar="ROLE", help="the sidecars' role, if another one runs the SQL"
-    )
-    setup.set_defaults(run=run_postgres)
 
 
 def run_postgres(args: argparse.Namespace) -> int:

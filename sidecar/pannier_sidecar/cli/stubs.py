@@ -11,8 +11,6 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from pannier.v1.admin_pb2_grpc import AdminServiceStub
-from pannier.v1.cache_pb2_grpc import CacheServiceStub
 from pannier_sidecar.config.fields import UNIX_SCHEME, is_local
 from pannier_sidecar.terminal import CommandError, Exit
 
@@ -27,19 +25,7 @@ _NOBODY_THERE = re.compile("refused|no such file|unreachable|no route|timeout|ti
 
 
 @contextmanager
-def connect(args: argparse.Namespace) -> Iterator[CacheServiceStub]:
-    with _open_channel(args) as channel:
-        yield CacheServiceStub(channel)
-
-
-@contextmanager
-def connect_admin(args: argparse.Namespace) -> Iterator[AdminServiceStub]:
-    with _open_channel(args) as channel:
-        yield AdminServiceStub(channel)
-
-
-@contextmanager
-def _open_channel(args: argparse.Namespace) -> Iterator[grpc.Channel]:
+def connect(args: argparse.Namespace) -> Iterator[grpc.Channel]:
     """Opens a channel to the sidecar. A call that fails inside the block ends the command."""
     address, credentials = args.address, _credentials(args)
     if credentials is None:

@@ -4,43 +4,21 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 from urllib.parse import unquote
 
-from pannier_sidecar.cli.arguments import Commands, add_call_options, text
+import grpc
+
+from pannier.v1.cache_pb2 import PrewarmRequest, PrewarmResponse
+from pannier.v1.cache_pb2_grpc import CacheServiceStub
+from pannier_sidecar.cli.stubs import connect, status_name
 from pannier_sidecar.terminal import STANDARD_INPUT, CommandError, Exit, printable
-
-if TYPE_CHECKING:
-    import grpc
-
-    from pannier.v1.cache_pb2 import PrewarmResponse
-    from pannier.v1.cache_pb2_grpc import CacheServiceStub
-
-
-def register_prewarm(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "prewarm",
-        help="load keys ahead of their traffic",
-        description="Loads the keys given as arguments, in a file, or else on standard input.",
-    )
-    parser.add_argument("keys", nargs="*", type=text, metavar="KEY")
-    add_call_options(parser, timeout=None)
-    parser.add_argument("-f", "--file", help="UTF-8 text, one key a line; - for standard input")
-    parser.add_argument(
-        "--percent-encoded",
-        action="store_true",
-        help="decode each line, for keys with line breaks or outer spaces",
-    )
-    parser.add_argument("--fleet", action="store_true", help="warm every sidecar's L1")
-    parser.set_defaults(run=run_prewarm)
 
 
 def run_prewarm(args: argparse.Namespace) -> int:
-    from pannier_sidecar.cli.stubs import connect
-
     keys: list[str] = args.keys
     if args.file is not None:
         keys += _read_keys(args.file, args.percent_encoded)
@@ -49,8 +27,9 @@ def run_prewarm(args: argparse.Namespace) -> int:
             raise CommandError("name some keys or a --file, or pipe keys to standard input")
         keys = _read_keys(STANDARD_INPUT, args.percent_encoded)
     keys = list(dict.fromkeys(keys))
-    with connect(args) as sidecar, PrewarmProgress(len(keys)) as progress:
-        warm(sidecar, args.namespace, keys, progress, fleet=args.fleet, timeout=args.timeout)
+    with connect(args) as channel, PrewarmProgress(len(keys)) as progress:
+        for batch in _batches(keys):
+            _send(CacheServiceStub(channel), args, batch, progress)
     totals = progress.totals
     print(json.dumps(asdict(totals) | {"failures": progress.failures}) if args.json else totals)
     return Exit.FAILED if totals.failed else Exit.OK
@@ -127,9 +106,7 @@ class PrewarmProgress:
             sys.stderr.write(_ERASE_LINE)
             sys.stderr.flush()
 
-    def advance(self, previous: "PrewarmResponse", reply: "PrewarmResponse") -> None:
-        from pannier_sidecar.cli.stubs import status_name
-
+    def advance(self, previous: PrewarmResponse, reply: PrewarmResponse) -> None:
         self.totals.loaded += reply.loaded - previous.loaded
         self.totals.not_found += reply.not_found - previous.not_found
         self.totals.failed += reply.failed - previous.failed
@@ -137,7 +114,7 @@ class PrewarmProgress:
             self._note_failure(key, f"{status_name(failure.code)}: {failure.message}")
         self._show()
 
-    def refuse(self, key: str, error: "grpc.RpcError") -> None:
+    def refuse(self, key: str, error: grpc.RpcError) -> None:
         self.totals.failed += 1
         self._note_failure(key, f"{error.code().name}: {error.details()}")
 
@@ -165,40 +142,26 @@ class PrewarmProgress:
         print(f"{_ERASE_LINE if self._is_terminal else ''}{printable(line)}", file=sys.stderr)
 
 
-def warm(
-    sidecar: "CacheServiceStub",
-    namespace: str,
-    keys: Sequence[str],
-    progress: PrewarmProgress,
-    *,
-    fleet: bool,
-    timeout: float | None,
+def _send(
+    sidecar: CacheServiceStub, args: argparse.Namespace, keys: list[str], progress: PrewarmProgress
 ) -> None:
-    import grpc
-
-    from pannier.v1.cache_pb2 import PrewarmRequest, PrewarmResponse
-
-    def send(batch: Sequence[str]) -> None:
-        request = PrewarmRequest(namespace=namespace, keys=batch, fleet=fleet)
-        previous = nothing_yet = PrewarmResponse()
-        try:
-            for reply in sidecar.Prewarm(request, timeout=timeout):
-                progress.advance(previous, reply)
-                previous = reply
-        except grpc.RpcError as error:
-            if error.code().name not in _PAST_A_LIMIT or previous is not nothing_yet or not batch:
-                raise
-            if len(batch) == 1:
-                progress.refuse(batch[0], error)
-            else:
-                send(batch[: len(batch) // 2])
-                send(batch[len(batch) // 2 :])
-
-    for batch in _batches(keys):
-        send(batch)
+    request = PrewarmRequest(namespace=args.namespace, keys=keys, fleet=args.fleet)
+    previous = nothing_yet = PrewarmResponse()
+    try:
+        for reply in sidecar.Prewarm(request, timeout=args.timeout):
+            progress.advance(previous, reply)
+            previous = reply
+    except grpc.RpcError as error:
+        if error.code().name not in _PAST_A_LIMIT or previous is not nothing_yet or not keys:
+            raise
+        if len(keys) == 1:
+            progress.refuse(keys[0], error)
+        else:
+            _send(sidecar, args, keys[: len(keys) // 2], progress)
+            _send(sidecar, args, keys[len(keys) // 2 :], progress)
 
 
-def _batches(keys: Sequence[str]) -> Iterator[Sequence[str]]:
+def _batches(keys: list[str]) -> Iterator[list[str]]:
     start = size = 0
     for index, key in enumerate(keys):
         key_bytes = len(key.encode()) + _FIELD_OVERHEAD_BYTES

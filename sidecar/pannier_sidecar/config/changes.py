@@ -15,6 +15,7 @@ from pannier_sidecar.config.postgres_settings import parse_dsn
 from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.config.templates import placeholders
 
+# So is `redis_proxy.cache`.
 RELOADABLE = ("log_level", "shutdown_grace", "audit", "l1", "namespaces")
 # How the name of a header, cookie or query parameter ends if it holds a credential. It errs toward
 # too few: a credential that is missed costs a cold cache, and the opposite serves wrong values.
@@ -29,6 +30,9 @@ _CREDENTIAL = re.compile(
 def reloaded(running: Settings, wanted: Settings) -> tuple[Settings, list[str]]:
     """The settings to go on with, and the names of the changed ones that wait for a restart."""
     _check_queues(running, wanted)
+    if running.redis_proxy is not None and wanted.redis_proxy is not None:
+        proxy = running.redis_proxy.model_copy(update={"cache": wanted.redis_proxy.cache})
+        running = running.model_copy(update={"redis_proxy": proxy})
     kept = {
         name: value
         for name, value in running

@@ -7,27 +7,17 @@ import ssl
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import FilePath, SecretStr, StringConstraints, model_validator
 
 from pannier_sidecar.config.fields import Section
 
 
-def client_context(
-    ca_file: Path | None, cert_file: Path | None, key_file: Path | None
-) -> ssl.SSLContext:
-    """Verifies the server's chain and name, against `ca_file` or else the system's CAs."""
-    context = ssl.create_default_context(cafile=ca_file)
-    # From Python 3.13 the default also demands every extension that RFC 5280 asks a CA to write.
-    # Plain `openssl req -x509` leaves out keyUsage, and curl, libpq and gRPC take such a CA.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    if cert_file:
-        _load_identity(context, cert_file, key_file)
-    return context
+# How the sidecar, as a client, checks a server and names itself.
+class OriginTlsSettings(Section):
+    _is_checked_at_start: ClassVar[bool] = True
 
-
-class ClientTlsSettings(Section):
     ca_file: FilePath | None = None
     """A private CA's certificate, trusted in place of the usual ones."""
     cert_file: FilePath | None = None
@@ -35,25 +25,34 @@ class ClientTlsSettings(Section):
     key_file: FilePath | None = None
     """The client certificate's key."""
 
-
-class OriginTlsSettings(ClientTlsSettings):
     def read_files(self) -> tuple[bytes | None, ...]:
         """Reads the CA's certificate, the key and the client's certificate."""
         files = self.ca_file, self.key_file, self.cert_file
         return tuple(path.read_bytes() if path else None for path in files)
 
     def context(self) -> ssl.SSLContext:
-        return client_context(self.ca_file, self.cert_file, self.key_file)
+        """Verifies the server's chain and name, against `ca_file` or else the system's CAs."""
+        context = ssl.create_default_context(cafile=self.ca_file)
+        # From Python 3.13 the default also demands every extension that RFC 5280 asks of a CA.
+        # Plain `openssl req -x509` leaves out keyUsage, and curl, libpq and gRPC take such a CA.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if self.cert_file:
+            _load_identity(context, self.cert_file, self.key_file)
+        return context
 
     @model_validator(mode="after")
     def _check_files(self) -> Self:
-        if (self.cert_file is None) != (self.key_file is None):
-            raise ValueError("set both `cert_file` and `key_file`, or neither")
-        _check_loading(self.context)
+        if self._is_checked_at_start:
+            if (self.cert_file is None) != (self.key_file is None):
+                raise ValueError("set both `cert_file` and `key_file`, or neither")
+            _check_loading(self.context)
         return self
 
 
-class RedisTlsSettings(ClientTlsSettings):
+class RedisTlsSettings(OriginTlsSettings):
+    # Its files are loaded on connecting, and its `cert_file` may hold the key as well.
+    _is_checked_at_start: ClassVar[bool] = False
+
     ca_file: FilePath | None = None
     """A private CA's certificate, which is then trusted in place of the system's CAs."""
     server_name: Annotated[str, StringConstraints(pattern=r"^[\w:][\w.:-]*$")] | None = None

@@ -21,6 +21,8 @@ from pydantic import (
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
+        # Most sections are only ever validated as a part of another, so need no validator.
+        defer_build=True,
         frozen=True,
         use_attribute_docstrings=True,
         validate_default=True,
@@ -158,12 +160,13 @@ def _check_guarded(address: str, info: ValidationInfo) -> str:
 
     `info.data` holds the settings that come before `listen`.
     """
-    tls, token = map((info.data or {}).get, ("tls", "token"))
-    if is_local(address) or (tls and (token or tls.client_ca_file)):
+    tls, token, is_allowed = map((info.data or {}).get, ("tls", "token", "allow_plaintext"))
+    if is_local(address) or is_allowed or (tls and (token or tls.client_ca_file)):
         return address
     raise ValueError(
         "must be a loopback address, such as 127.0.0.1:7420, or unix:///path; "
-        "any other needs `tls` with `token` or `tls.client_ca_file`"
+        "any other needs `tls` with `token` or `tls.client_ca_file`, "
+        "or for development `allow_plaintext`"
     )
 
 
@@ -187,6 +190,12 @@ def _as_list(value: object) -> object:
 
 HostPort = Annotated[str, AfterValidator(_check_host_port)]
 Address = Annotated[str, AfterValidator(check_address)]
+Addresses = Annotated[
+    list[Address],
+    Field(min_length=1),
+    BeforeValidator(_as_list, json_schema_input_type=list[str] | str),
+    AfterValidator(_check_distinct),
+]
 ApiAddresses = Annotated[
     list[Annotated[Address, AfterValidator(_check_guarded)]],
     Field(min_length=1),

@@ -6,10 +6,16 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from pannier_sidecar.config.fields import Duration, PositiveDuration, Section, Size
-from pannier_sidecar.config.origin_settings import OriginSettings
+from pannier_sidecar.config.origin_settings import HttpOriginSettings, OriginSettings
 from pannier_sidecar.config.postgres_settings import OutboxSettings
 from pannier_sidecar.config.redis_settings import RedisConnectionSettings
-from pannier_sidecar.config.templates import check_templates
+from pannier_sidecar.config.templates import (
+    WHOLE_KEY,
+    KeyTemplate,
+    fill,
+    has_stray_braces,
+    placeholders,
+)
 
 
 # The queue of a namespace whose `write_mode` is `behind`.
@@ -122,7 +128,7 @@ class NamespaceSettings(Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        check_templates(self.key, self.tags, self.origin)
+        self._check_templates()
         if "write_mode" in self.model_fields_set and not (self.origin and self.origin.is_writable):
             raise ValueError("write_mode: needs an `origin` that can be written")
         if self.outbox and not (self.outbox.dsn or (self.origin and self.origin.postgres_login)):
@@ -136,3 +142,24 @@ class NamespaceSettings(Section):
         if self.channel_key_prefix and self.channel is None:
             raise ValueError("channel_key_prefix: needs a `channel`")
         return self
+
+    def _check_templates(self) -> None:
+        """Raises ValueError, led by the setting's name, unless every template can be filled."""
+        try:
+            key = KeyTemplate(self.key)
+        except ValueError as error:
+            raise ValueError(f"key: {error}") from None
+        known = dict.fromkeys((WHOLE_KEY, *key.names), "x")
+        if not all(self.tags) or any(map(has_stray_braces, self.tags)):
+            raise ValueError("tags: each must be some text, with braces only around a part's name")
+        templates, origin = [("tags", tag) for tag in self.tags], self.origin
+        if origin is not None:
+            templates += [(f"origin.{path}", text) for path, text in origin.templates().items()]
+        for path, template in templates:
+            # The unknown name is not quoted: in a header it could be a piece of a secret.
+            if not known.keys() >= set(placeholders(template)):
+                names = ", ".join(f"{{{name}}}" for name in known)
+                raise ValueError(f"{path}: uses a part that `key` does not name; allowed: {names}")
+        plainest = known | {WHOLE_KEY: fill(key.template, known)}
+        if isinstance(origin, HttpOriginSettings) and (why := origin.url_path.objection(plainest)):
+            raise ValueError(f"origin.url: would refuse every key that fits `key`, since {why}")

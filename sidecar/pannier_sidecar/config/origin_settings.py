@@ -18,6 +18,7 @@ from pannier_sidecar.config.templates import (
     placeholders,
 )
 
+_NEEDS_KEY = "needs {key} or a part of it, or all keys would have one value"
 _FRAMING_HEADERS = ("connection", "content-length", "te", "transfer-encoding", "upgrade")
 
 
@@ -39,6 +40,10 @@ def _check_headers(headers: dict[str, SecretStr]) -> dict[str, SecretStr]:
             raise ValueError(f"{name}: must be one line of printable ASCII")
     # A token that was read from a file often ends in a line break.
     return {name: SecretStr(value.get_secret_value().strip()) for name, value in headers.items()}
+
+
+def _header_templates(headers: dict[str, SecretStr]) -> dict[str, str]:
+    return {f"headers.{name}": value.get_secret_value() for name, value in headers.items()}
 
 
 Url = Annotated[SecretStr, AfterValidator(check_origin_url)]
@@ -84,11 +89,8 @@ class CommonOriginSettings(Section):
     def postgres_login(self) -> PostgresLogin | None:
         return None
 
-    @property
-    def url_path(self) -> UrlPath | None:
-        return None
-
     def templates(self) -> dict[str, str]:
+        """The templates that a key fills, by the path of their setting."""
         return {}
 
 
@@ -129,16 +131,13 @@ class HttpOriginSettings(CommonOriginSettings):
         return UrlPath(self.url, keeps_encoded_slashes=self.keeps_encoded_slashes)
 
     def templates(self) -> dict[str, str]:
-        headers = {f"headers.{name}": value for name, value in self.headers.items()}
-        return {
-            path: text.get_secret_value() for path, text in {"url": self.url, **headers}.items()
-        }
+        return {"url": self.url.get_secret_value()} | _header_templates(self.headers)
 
     @model_validator(mode="after")
     def _check_requests(self) -> Self:
         url = urlsplit(self.url.get_secret_value())
         if not any(map(placeholders, self.templates().values())):
-            raise ValueError("url: needs {key} or a part of it, or all keys would have one value")
+            raise ValueError(f"url: {_NEEDS_KEY}")
         if self.tls and url.scheme != "https":
             raise ValueError("tls: needs an https:// url")
         if self.keys_url and placeholders(self.keys_url.get_secret_value()):
@@ -201,14 +200,12 @@ class GrpcMethodOriginSettings(GrpcConnectionSettings):
 
     def templates(self) -> dict[str, str]:
         fields = {f"request.{path}": text for path, text in self.request.items()}
-        return fields | {f"headers.{n}": v.get_secret_value() for n, v in self.headers.items()}
+        return fields | _header_templates(self.headers)
 
     @model_validator(mode="after")
     def _check_request(self) -> Self:
         if not any(map(placeholders, self.templates().values())):
-            raise ValueError(
-                "request: needs {key} or a part of it, or all keys would have one value"
-            )
+            raise ValueError(f"request: {_NEEDS_KEY}")
         for path, text in self.request.items():
             if has_stray_braces(text):
                 raise ValueError(f"request.{path}: {STRAY_BRACES}")
@@ -284,7 +281,7 @@ class RedisOriginSettings(BatchingOriginSettings):
     @model_validator(mode="after")
     def _check_key_and_fallback(self) -> Self:
         if not placeholders(self.key):
-            raise ValueError("key: needs {key} or a part of it, or all keys would have one value")
+            raise ValueError(f"key: {_NEEDS_KEY}")
         if self.fallback and self.fallback.is_writable:
             raise ValueError("fallback: must be read-only, since Redis would keep the old value")
         return self

@@ -181,7 +181,7 @@ def _check_dsn(dsn: SecretStr) -> SecretStr:
     text = dsn.get_secret_value().strip()
     parse_dsn(text)
     if find_spec("asyncpg") is None:
-        raise ValueError("needs asyncpg: pip install 'pannier[postgres]'")
+        raise ValueError("needs asyncpg, which is in the `postgres` extra: see docs/installing.md")
     return SecretStr(text)
 
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -16,13 +16,20 @@ from pydantic import (
 
 from pannier_sidecar.config.credentials import PasswordSettings, RedisTlsSettings
 from pannier_sidecar.config.fields import (
+    UNIX_SCHEME,
+    Addresses,
     Duration,
     HostPort,
     PositiveDuration,
     Size,
     check_url_text,
+    is_local,
+    is_loopback,
+    split_host_port,
 )
 
+# Each key is compared with each, and each is a label of the metrics.
+MAX_CACHED_PREFIXES = 100
 _FORM = "must be redis://[user:password@]host[:port][/db], rediss://... for TLS, or unix:///path"
 _ESCAPES = (
     "in a user or password, write @ as %40, / as %2F, ? as %3F and [ as %5B; "
@@ -70,7 +77,7 @@ class SentinelSettings(PasswordSettings):
     """A file that holds the Sentinels' own password. It is read for each new connection."""
 
 
-class RedisConnectionSettings(PasswordSettings):
+class RedisServerSettings(PasswordSettings):
     url: Annotated[SecretStr, AfterValidator(_check_url)]
     """The server; with `sentinel`, one Sentinel; with `cluster`, any node."""
     username: str | None = None
@@ -84,8 +91,6 @@ class RedisConnectionSettings(PasswordSettings):
     sentinel: SentinelSettings | None = None
     cluster: bool = False
     """Whether this is a Redis Cluster. Shards behind one address need no setting."""
-    key_prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] = "pannier"
-    """Starts every key and channel. Fleets with different prefixes can share one Redis."""
     timeout: PositiveDuration = 1
     """How long Redis may stay silent before it counts as away."""
 
@@ -106,6 +111,58 @@ class RedisConnectionSettings(PasswordSettings):
         if self.tls and scheme != "rediss":
             raise ValueError("`tls` needs a rediss:// url")
         return self
+
+
+class RedisConnectionSettings(RedisServerSettings):
+    key_prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] = "pannier"
+    """Starts every key and channel. Fleets with different prefixes can share one Redis."""
+
+
+class RedisProxySettings(RedisServerSettings):
+    url: Annotated[SecretStr, AfterValidator(_check_url)]
+    """The application's own Redis, with its login and database; with `sentinel`, one Sentinel."""
+    cluster: bool = False
+    """A Redis Cluster is not supported, so this must be false."""
+    listen: Addresses = Field(default_factory=lambda: ["127.0.0.1:6379"])
+    """Where Redis clients connect: `host:port` or `unix:///path`."""
+    allow_remote: bool = False
+    """Lets `listen` go beyond loopback. The port has no TLS, so passwords then travel as text."""
+    cache: list[str] = Field(default_factory=list, max_length=MAX_CACHED_PREFIXES)
+    """The key prefixes that L1 may answer; `""` is every key. With none, it only measures."""
+    max_connections: PositiveInt = 2_000
+    """The most clients at one time. Each has a connection of its own to Redis."""
+
+    def is_named_by(self, redis: RedisServerSettings) -> bool:
+        """Whether those settings lead to this proxy, in place of a Redis."""
+        url = urlsplit(redis.url.get_secret_value())
+        return not redis.sentinel and any(_leads_to(url, address) for address in self.listen)
+
+    @model_validator(mode="after")
+    def _check_proxy(self) -> Self:
+        if self.cluster:
+            raise ValueError("cluster: the Redis proxy does not support a Redis Cluster")
+        for address in self.listen:
+            if not (self.allow_remote or is_local(address)):
+                raise ValueError(
+                    "listen: must be a loopback address, such as 127.0.0.1:6379, or unix:///path; "
+                    "any other needs `allow_remote`"
+                )
+        if self.is_named_by(self):
+            raise ValueError("url: names the proxy's own `listen`, and must name Redis")
+        for prefix in self.cache:
+            if prefix.endswith("*"):
+                raise ValueError(f"cache: {prefix!r} is a pattern: give the prefix, without the *")
+        return self
+
+
+def _leads_to(url: SplitResult, address: str) -> bool:
+    if address.startswith(UNIX_SCHEME):
+        return url.scheme == "unix" and url.path == address.removeprefix(UNIX_SCHEME)
+    host, port = split_host_port(address)
+    if url.scheme == "unix" or (url.port or 6379) != port:
+        return False
+    is_everywhere = host in ("0.0.0.0", "::", "localhost") and is_loopback(url.hostname or "")
+    return is_everywhere or url.hostname in (host, "localhost" if is_loopback(host) else host)
 
 
 class RedisSettings(RedisConnectionSettings):

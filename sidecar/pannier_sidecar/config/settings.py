@@ -25,7 +25,11 @@ from pannier_sidecar.config.fields import (
 )
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.origin_settings import Headers
-from pannier_sidecar.config.redis_settings import RedisConnectionSettings, RedisSettings
+from pannier_sidecar.config.redis_settings import (
+    RedisConnectionSettings,
+    RedisProxySettings,
+    RedisSettings,
+)
 
 
 # The sidecar's side of the near caches that live inside applications.
@@ -72,7 +76,7 @@ class TracingSettings(Section):
                 return self
         except ModuleNotFoundError:
             pass
-        raise ValueError("needs the `otel` extra: pip install 'pannier[otel]'")
+        raise ValueError("needs the `otel` extra: see docs/installing.md")
 
 
 class AuditSettings(Section):
@@ -106,7 +110,7 @@ class LimitSettings(Section):
     max_message_bytes: Size = 4 * MIB
     """The largest request or reply, also after decompression. By default, any value fits."""
     max_keys_per_call: PositiveInt = 10_000
-    """The most keys and tags in one GetMany, FillMany, RenewLeases or Invalidate."""
+    """The most keys and tags in one GetMany, SetMany, FillMany, RenewLeases or Invalidate."""
     max_tags_per_record: PositiveInt = 1024
     """The most tags on one record."""
     max_waiting_calls: PositiveInt = 10_000
@@ -149,6 +153,8 @@ class Settings(Section):
     """Turns TLS on for every `host:port` of `listen`. Unix sockets stay plain."""
     token: ApiToken | None = None
     """Calls to a `host:port` of `listen` must carry `authorization: Bearer TOKEN`."""
+    allow_plaintext: bool = False
+    """For development: lets `listen` go beyond loopback with no `tls`. Charts refuse it."""
     listen: ApiAddresses = Field(default_factory=lambda: ["127.0.0.1:7420"])
     """Where the API listens: `host:port` or `unix:///path`. Beyond loopback it needs `tls`."""
     ops_listen: HostPort = "127.0.0.1:7421"
@@ -158,7 +164,9 @@ class Settings(Section):
     max_invalidation_delay: PositiveDuration = 2
     """The longest that a sidecar may serve a value invalidated on another, even under faults."""
     shutdown_grace: Duration = 10
-    """How long calls under way may take to finish after SIGTERM."""
+    """After SIGTERM, how long calls may take to finish, and then invalidations to reach Redis."""
+    job: bool = False
+    """For a batch job's sidecar: leaves the fleet's background work to those that keep running."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe level that is logged."""
     tracing: TracingSettings | None = None
@@ -171,6 +179,8 @@ class Settings(Section):
     warm_start: WarmStartSettings = WarmStartSettings()
     redis: RedisSettings | None = None
     """Leave out for a single sidecar with no L2."""
+    redis_proxy: RedisProxySettings | None = None
+    """Turns on a port for Redis clients, in front of the application's own Redis."""
     region: Name | None = None
     """This fleet's name among `regions`."""
     regions: dict[Name, RedisConnectionSettings] = Field(default_factory=dict)
@@ -187,6 +197,8 @@ class Settings(Section):
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         self.check_fleet()
+        if self.redis and self.redis_proxy and self.redis_proxy.is_named_by(self.redis):
+            raise ValueError("redis.url: names `redis_proxy.listen`, and must name Redis")
         self._check_guards()
         self._fit_values_in_messages()
         return self
@@ -219,6 +231,8 @@ class Settings(Section):
                 raise ValueError(f"namespaces.{name}.origin: type `redis` needs `redis` to be set")
 
     def _check_guards(self) -> None:
+        if self.allow_plaintext and self.tls:
+            raise ValueError("allow_plaintext: set either this or `tls`, not both")
         if (self.tls or self.token) and all(a.startswith(UNIX_SCHEME) for a in self.listen):
             name = "tls" if self.tls else "token"
             raise ValueError(f"{name}: guards only host:port addresses, and `listen` has none")

@@ -4,27 +4,14 @@ import ipaddress
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Protocol
+from typing import Final
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from pydantic import SecretStr
 
-WHOLE_KEY = "key"
-STRAY_BRACES = "braces must stand around a part's name, such as {key}"
-_PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
-
-
-class Picky(Protocol):
-    def objection(self, parts: Mapping[str, str]) -> str | None:
-        """Why a key with these parts is refused, if it is."""
-
-
-class Templated(Protocol):
-    @property
-    def url_path(self) -> Picky | None: ...
-
-    def templates(self) -> Mapping[str, str]:
-        """The templates that a key fills, by the path of their setting."""
+WHOLE_KEY: Final = "key"
+STRAY_BRACES: Final = "braces must stand around a part's name, such as {key}"
+_PLACEHOLDER: Final = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
 class KeyTemplate:
@@ -88,28 +75,6 @@ def has_stray_braces(template: str) -> bool:
     return any("{" in text or "}" in text for text in _split(template)[::2])
 
 
-def check_templates(key: str | None, tags: Sequence[str], origin: Templated | None) -> None:
-    """Raises ValueError, led by the setting's name, unless every template can be filled."""
-    try:
-        key_template = KeyTemplate(key)
-    except ValueError as error:
-        raise ValueError(f"key: {error}") from None
-    known = dict.fromkeys((WHOLE_KEY, *key_template.names), "x")
-    if not all(tags) or any(map(has_stray_braces, tags)):
-        raise ValueError("tags: each must be some text, with braces only around a part's name")
-    templates = [("tags", tag) for tag in tags]
-    if origin is not None:
-        templates += [(f"origin.{path}", text) for path, text in origin.templates().items()]
-    for path, template in templates:
-        # The unknown name is not quoted: in a header it could be a piece of a secret.
-        if not known.keys() >= set(placeholders(template)):
-            allowed = ", ".join(f"{{{name}}}" for name in known)
-            raise ValueError(f"{path}: uses a part that `key` does not name; allowed: {allowed}")
-    plainest = known | {WHOLE_KEY: fill(key_template.template, known)}
-    if origin and origin.url_path and (objection := origin.url_path.objection(plainest)):
-        raise ValueError(f"origin.url: would refuse every key that fits `key`, since {objection}")
-
-
 @lru_cache(maxsize=4096)
 def _split(template: str) -> tuple[str, ...]:
     """Text and names in turn, starting and ending with text."""
@@ -122,7 +87,7 @@ def _split(template: str) -> tuple[str, ...]:
 
 
 # Each pattern is searched for in the path and the query.
-_MISTAKES = {
+_MISTAKES: Final = {
     r"%(?![0-9A-Fa-f]{2})": "a % must begin an escape such as %2F: write %25 for the sign itself",
     r"(?i)%7B\w+%7D": "has escaped braces, which no key fills: write them as in {key}",
     r"\\": "has a backslash, which some servers read as a slash: write / or %5C",
@@ -133,10 +98,10 @@ _MISTAKES = {
     ),
 }
 # What `user:pass/word@host/path` looks like once its password has been taken for a port.
-_CUT_PASSWORD = re.compile(r"[^@]*:[^@]*[^/@=]@[\w.-]+(:\d+)?/")
+_CUT_PASSWORD: Final = re.compile(r"[^@]*:[^@]*[^/@=]@[\w.-]+(:\d+)?/")
 # Some servers read a backslash as a slash.
-_SLASH = re.compile(r"[/\\]")
-_DOT_SEGMENT = re.compile(r"[/\\]\.\.?(?:[/\\]|\Z)")
+_SLASH: Final = re.compile(r"[/\\]")
+_DOT_SEGMENT: Final = re.compile(r"[/\\]\.\.?(?:[/\\]|\Z)")
 
 
 class UrlPath:
@@ -152,6 +117,7 @@ class UrlPath:
         self._names_without_slashes = () if keeps_encoded_slashes else placeholders(path)
 
     def objection(self, parts: Mapping[str, str]) -> str | None:
+        """Why a key with these parts is refused, if it is."""
         for name in self._names_without_slashes:
             if _SLASH.search(parts[name]):
                 return (

@@ -2,19 +2,19 @@
 
 import asyncio
 from collections.abc import Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import structlog
 
 from pannier_sidecar.cache.namespace import Cache
-from pannier_sidecar.cache.ports import Fleet, Invalidation, Receipt, Token, Unavailable, Write
+from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.redis_settings import RedisSettings
 from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.fleet.l2 import RedisL2
 from pannier_sidecar.fleet.log.appender import Appender
-from pannier_sidecar.fleet.log.confirming import Purger, Tokens
+from pannier_sidecar.fleet.log.confirming import RedisConfirmer
 from pannier_sidecar.fleet.log.entries import new_nonce, slices
 from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.log.members import ROLL_CALL_GRACE, Inbox, Membership
@@ -25,41 +25,45 @@ from pannier_sidecar.fleet.records import Layout
 from pannier_sidecar.fleet.redis.connection import Refused
 from pannier_sidecar.fleet.redis.manager import ConnectionManager
 from pannier_sidecar.fleet.redis.topology import Replica, open_topology
+from pannier_sidecar.fleet.roster import keep_on_roster
+from pannier_sidecar.tasks import wait_at_most
+
+log = structlog.get_logger()
+
+RETRY_INTERVAL = 0.05
 
 
-class RedisFleet(Fleet):
+class RedisFleet:
     def __init__(self, cache: Cache, settings: Settings, redis: RedisSettings, member: str) -> None:
         self.cache = cache
         self.settings = settings
         self.member = member
         self.topology = open_topology(redis)
-        self.follower = Follower(cache, redis, member, self.submit)
+        self.follower = Follower(cache, redis, member)
         self.inbox = inbox = Inbox(cache)
         self.connections = ConnectionManager(
             self.topology, self.follower, inbox, member, cache.context
         )
-        self._layouts: dict[str, Layout] = {}
-        appender = Appender(cache, redis, member, self.follower, self._layouts)
-        self.writer: Writer = Writer(
-            cache, appender, self.connections, self.follower, self._layouts
-        )
+        self.appender = Appender(cache, redis, member, self.follower)
+        self.writer = Writer(cache, self.appender, self.connections, self.follower)
+        self.follower.repairer.writer = self.writer
         self._origin_writes = OriginWrites(
             cache, member, self.connections, self.follower, self.writer
         )
-        self.purger = Purger(settings, member, self.connections, self.follower, self.writer, inbox)
-        self.tokens = Tokens(settings, self.connections, self.follower, cache.context.clock)
+        parts = self.connections, self.follower, self.appender, inbox
+        self.confirmer = RedisConfirmer(settings, member, *parts, cache.context.clock)
         self._replica = Replica(self.topology)
         self._reads_replicas = redis.read_from == "replicas"
 
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
         replica = [self._replica.run()] if self._reads_replicas else []
-        writer = self.writer
-        writing = writer.run(), writer.retry(), writer.announce_late_writes()
-        return [self.connections.run(), *writing, self._origin_writes.run(), *replica]
+        writing = self.writer.run(), self.writer.retry(), self._origin_writes.run()
+        signing = keep_on_roster(self.connections, self.member)
+        return [self.connections.run(), *writing, signing, *replica]
 
     def l2(self, namespace: str, settings: NamespaceSettings) -> RedisL2:
         context, keys = self.cache.context, self.topology.keys
-        self._layouts[namespace] = layout = Layout(namespace, settings, keys)
+        self.appender.layouts[namespace] = layout = Layout(namespace, settings, keys)
         inbox = keys.inbox(self.member)
         parts = self.connections, self.follower, self.writer
         return RedisL2(namespace, settings, layout, self._replica, context, inbox, parts)
@@ -69,19 +73,10 @@ class RedisFleet(Fleet):
             namespace, rate, self.cache.context.clock, (self.connections, self.follower)
         )
 
-    def submit(self, invalidation: Invalidation) -> asyncio.Future[Token]:
-        return self.writer.submit(invalidation)
-
-    def write(self, namespace: str, write: Write) -> asyncio.Future[Token]:
-        return self.writer.submit(write.invalidation(namespace), write)
-
-    def writing(
+    async def writing(
         self, namespace: str, key: str, seconds: float
-    ) -> AbstractAsyncContextManager[None]:
-        return self._origin_writes.writing(namespace, key, seconds)
-
-    async def purge(self, token: Token) -> Receipt:
-        return await self.purger.purge(token)
+    ) -> AbstractContextManager[None]:
+        return await self._origin_writes.begin(namespace, key, seconds)
 
     async def sync(self) -> None:
         await self.connections.sync()
@@ -90,47 +85,46 @@ class RedisFleet(Fleet):
         self, namespace: str, keys: Sequence[str], *, relayed: bool = False
     ) -> None:
         for some in slices(keys):
-            await self.writer.announce(
-                self.connections.session(),
-                new_nonce(),
-                namespace=namespace,
-                prewarm=some,
-                relayed=relayed,
-            )
+            fields = {"namespace": namespace, "prewarm": some, "relayed": relayed}
+            await self.appender.announce(self.connections.session(), new_nonce(), **fields)
 
-    def has_passed(self, token: Token) -> bool:
-        return self.tokens.has_passed(token)
+    async def leave(self, grace: float, patience: float) -> bool:
+        """Sends what is still to be sent, and takes this sidecar off the list of members.
 
-    async def catch_up(self, token: Token) -> float:
-        return await self.tokens.catch_up(token)
+        Returns whether every invalidation reached Redis. They wait `grace` for a Redis that is
+        away, and the whole takes no longer than the greater of `grace` and `patience`.
 
-    async def leave(self, patience: float) -> None:
-        """Sends what is still to be sent, and takes this sidecar off the list of members."""
-        await leave(self.follower.membership, self.connections, self.writer, patience)
+        A roll call that misses a member ends every copy. So leaving counts only once the replicas
+        have it, and a sidecar that stops during a failover waits for the new primary and answers.
+        """
+        writer = self.writer
+        if pending := writer.pending_by_namespace():
+            # Said first, since the process may be killed before it has waited long enough.
+            log.warning("waiting to log invalidations, which a kill would lose", namespaces=pending)
+        with suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(max(grace, patience)):
+                with suppress(TimeoutError):
+                    await wait_at_most(_send_everything(writer), grace)
+                await _leave(self.follower.membership, self.connections, writer)
+                # Redis may have come back only after the last attempt to send what is pending.
+                if self.connections.is_connected:
+                    await writer.drain()
+        if lost := writer.pending_by_namespace():
+            message = "stopping with invalidations that never reached Redis"
+            log.error(message, count=sum(lost.values()), namespaces=lost)
+        elif pending:
+            log.info("logged every invalidation")
+        return not lost
 
 
-# Leaves the fleet so that no later roll call waits for this sidecar.
-#
-# A roll call that misses a member ends every copy. So leaving counts only once the replicas
-# have it, and a sidecar that stops during a failover waits for the new primary and answers there.
-
-
-log = structlog.get_logger()
-
-RETRY_INTERVAL = 0.05
-
-
-async def leave(
-    membership: Membership, connections: ConnectionManager, writer: Writer, patience: float
-) -> None:
-    with suppress(TimeoutError, Unavailable):
-        async with asyncio.timeout(patience):
-            await _leave(membership, connections, writer)
-            # Redis may have come back only after the last attempt to send what is pending.
-            if connections.is_connected:
-                await writer.drain()
-    if pending := writer.pending:
-        log.error("stopping with invalidations that never reached Redis", count=pending)
+async def _send_everything(writer: Writer) -> None:
+    """Also waits for the deletes that a shard has missed, which the writer retries by itself."""
+    while True:
+        with suppress(Unavailable):
+            await writer.drain()
+        if not writer.pending:
+            return
+        await asyncio.sleep(RETRY_INTERVAL)
 
 
 async def _leave(membership: Membership, connections: ConnectionManager, writer: Writer) -> None:

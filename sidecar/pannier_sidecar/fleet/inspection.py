@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pannier_sidecar.cache.model import Entry
@@ -15,10 +15,7 @@ from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.entries import new_nonce
 from pannier_sidecar.fleet.log.members import list_members
 from pannier_sidecar.fleet.redis import scripts
-from pannier_sidecar.fleet.redis.connection import Address
-from pannier_sidecar.fleet.redis.fitness import read_info
-from pannier_sidecar.fleet.redis.session import Session
-from pannier_sidecar.fleet.redis.topology import Cluster, Topology
+from pannier_sidecar.fleet.roster import names_by_tag
 
 INSPECT = scripts.Script("value", "inspect")
 
@@ -33,9 +30,9 @@ class LeaseFacts(NamedTuple):
 @dataclass(slots=True)
 class KeyFacts:
     entry: Entry | None = None
-    age: float | None = None
     lease: LeaseFacts | None = None
     min_version: int = 0
+    names_by_tag: dict[int, list[str]] = field(default_factory=dict)
 
 
 class MemberFacts(NamedTuple):
@@ -56,12 +53,13 @@ async def inspect_key(fleet: RedisFleet, store: Store, key: str) -> KeyFacts:
         alive_from = await store.l2.read_marks(entry.tags)
         store.marks.settles(entry, TagCheck(entry.tags, alive_from, position))
     session = fleet.connections.session()
-    min_version, waiting, value, lease = await session.run_on_key(
+    min_version, waiting, lease = await session.run_on_key(
         INSPECT, session.keys.values(store.name) + key, schema, fleet.follower.epoch
     )
     facts = KeyFacts(entry, min_version=int(min_version))
-    if entry is not None and value and int(value[0]) == entry.load_id:
-        facts.age = value[1] / 1000
+    if entry is not None or store.table.peek(key) is not None:
+        with suppress(Unavailable):
+            facts.names_by_tag = await names_by_tag(session)
     if lease:
         facts.lease = LeaseFacts(int(lease[0]), lease[1] / 1000, lease[2] / 1000, waiting)
     return facts
@@ -74,7 +72,7 @@ async def measure_members(fleet: RedisFleet) -> list[MemberFacts]:
     lags: dict[str, float] = {}
     with fleet.inbox.expect(nonce) as confirmations, suppress(TimeoutError):
         sent_at = clock()
-        await fleet.writer.announce(session, nonce, confirm="fleet")
+        await fleet.appender.announce(session, nonce, confirm="fleet")
         async with asyncio.timeout(fleet.settings.max_invalidation_delay):
             while trust_left.keys() - lags.keys():
                 await confirmations.changed.wait()
@@ -82,46 +80,3 @@ async def measure_members(fleet: RedisFleet) -> list[MemberFacts]:
                 lags |= dict.fromkeys(confirmations.senders - lags.keys(), clock() - sent_at)
     names = sorted({*trust_left, *lags})
     return [MemberFacts(name, lags.get(name), trust_left.get(name)) for name in names]
-
-
-# Redis's own counters, polled now and then so that no scrape waits for Redis.
-
-
-FIELDS = ("evicted_keys", "keyspace_hits", "keyspace_misses")
-INTERVAL = 10.0
-# A large fleet polls more slowly, so that each server is asked at most this often.
-MAX_POLLS_PER_SECOND = 10
-
-
-class ServerStats:
-    def __init__(self, fleet: RedisFleet) -> None:
-        self.counts: dict[str, int] = {}
-        """Summed over a Cluster's primaries. Empty while unknown, and where INFO is refused."""
-        self._fleet = fleet
-
-    async def run(self) -> None:
-        while True:
-            with suppress(Unavailable):
-                infos = await _read_stats(await self._fleet.connections.next_session())
-                self.counts = {
-                    name: sum(int(info[name]) for info in infos)
-                    for name in FIELDS
-                    if all(info.get(name, "").isdecimal() for info in infos)
-                }
-            members = self._fleet.follower.member_count
-            await asyncio.sleep(max(INTERVAL, members / MAX_POLLS_PER_SECOND))
-
-
-async def _read_stats(session: Session) -> list[dict[str, str]]:
-    topology = session.topology
-    others = topology.primaries - {session.address} if isinstance(topology, Cluster) else set()
-    infos = [await read_info(session.main, "stats")]
-    return infos + [await _read_other(topology, address) for address in others]
-
-
-async def _read_other(topology: Topology, address: Address) -> dict[str, str]:
-    link = await topology.connect(address)
-    try:
-        return await read_info(link, "stats")
-    finally:
-        link.close()

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from pannier_sidecar.cache.context import Context
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Entry, Record
@@ -33,24 +33,27 @@ from pannier_sidecar.fleet.redis.connection import Argument, Connection, Refused
 from pannier_sidecar.fleet.redis.manager import ConnectionManager
 from pannier_sidecar.fleet.redis.scripts import Script
 from pannier_sidecar.fleet.redis.topology import Replica
-from pannier_sidecar.tasks import TaskGroup
+from pannier_sidecar.tasks import TaskGroup, wait_at_most
 
 Rows = asyncio.Future[list[Row | Unavailable]]
 Results = list[Entry | Unavailable | None]
 
 
-LEASE = Script("value", "lease")
-END_LEASE = Script("value", "end_lease")
-PREEMPT = Script("value", "writing", "preempt")
-GRANTED, LOADING, NEW_VALUE = 1, 2, 4
+LEASE: Final = Script("value", "lease")
+END_LEASE: Final = Script("value", "end_lease")
+PREEMPT: Final = Script("value", "writing", "preempt")
+GRANTED: Final = 1
+LOADING: Final = 2
+NEW_VALUE: Final = 4
 
 # A waiter is notified, but asks again after this long in case that was lost or Redis has gone.
-LONGEST_WAIT = 1.0
+LONGEST_WAIT: Final = 1.0
 # One script must not hold Redis up for more than a few milliseconds.
-MAX_ENDINGS, MAX_ENDING_BYTES = 256, 1 << 20
+MAX_ENDINGS: Final = 256
+MAX_ENDING_BYTES: Final = 1 << 20
 # An origin can outrun Redis, and each value is copied several times on its way there.
-MAX_FILLING_BYTES = 4 << 20
-_NO_VALUE = 0, 0, b"", 0
+MAX_FILLING_BYTES: Final = 4 << 20
+_NO_VALUE: Final = 0, 0, b"", 0
 
 
 @dataclass(slots=True)
@@ -130,7 +133,7 @@ class RedisL2(L2):
         Its hits count only if it has the newest log entry that this sidecar knows.
         """
         now, epoch = self._context.clock(), self._follower.epoch
-        position, nonce = self._follower.newest
+        position, nonce = self._follower.recent.newest
 
         def check(newest: Reply, rows: Rows) -> None:
             entries = [] if newest.exception() else newest.result()
@@ -163,7 +166,7 @@ class RedisL2(L2):
 
     def _decode(self, keys: Sequence[str], rows: Rows, epoch: str, sent_at: float) -> Results:
         prefix, encode = self._layout.checksum_prefix(epoch), self._context.encode
-        recheck_by, decode, followed = sent_at + self._l1_ttl, CODEC.decode, epoch.encode()
+        recheck_by, followed = sent_at + self._l1_ttl, epoch.encode()
         trust = self._context.trust
         results: Results = []
         for key, row in zip(keys, rows.result(), strict=True):
@@ -172,7 +175,7 @@ class RedisL2(L2):
                 results.append(None if "WRONGTYPE" in row.message else row)
                 continue
             (meta, data), trust.read_at = row
-            if not (meta and data and (decoded := decode(data, (prefix + key).encode()))):
+            if not (meta and data and (decoded := CODEC.decode(data, (prefix + key).encode()))):
                 results.append(self._why_unread(meta, followed))
                 continue
             (_, state, version, load_id, position, load_seconds, _), tags, value = decoded
@@ -180,10 +183,13 @@ class RedisL2(L2):
             try:
                 its_epoch, _, _, loaded_ms, fresh_ms, keep_ms = meta.split()
                 is_usable = its_epoch == followed and now_ms < int(keep_ms)
-                if now_ms < int(loaded_ms) - 1:
+                began_ms = int(loaded_ms)
+                if now_ms < began_ms - 1:
                     # Another server's clock timed it, so its age is unknown. That ends a copy.
                     is_usable = is_usable and state == MUST_REVALIDATE and not load_seconds
                 fresh_until = sent_at + (int(fresh_ms) - now_ms - 1) / 1000
+                # A counter has no date.
+                dated_at = sent_at - (now_ms - began_ms) / 1000 if began_ms else NEVER
             except (ValueError, OverflowError):
                 is_usable = False
             if not is_usable:
@@ -198,8 +204,9 @@ class RedisL2(L2):
                 NEVER,
                 load_seconds,
                 fresh_until,
-                fresh_until if fresh_until < recheck_by else recheck_by,
+                min(fresh_until, recheck_by),
                 state == MUST_REVALIDATE,
+                dated_at,
             )
             results.append(entry)
         return results
@@ -229,10 +236,7 @@ class RedisL2(L2):
             LEASE,
             [layout.prefix + request.key for request in requests],
             (layout.schema, epoch, self._trust.position, self._inbox, oldest, *self._times),
-            [
-                (load_id, rejected_load, 1 if is_live else 0)
-                for _, load_id, rejected_load, is_live in requests
-            ],
+            [(each.load_id, each.rejected_load, int(each.is_live)) for each in requests],
         )
         replies.add_done_callback(
             lambda _: on_leased(self._grants(requests, epoch, replies.result()))
@@ -262,18 +266,20 @@ class RedisL2(L2):
         return self._end(lease.key, (lease.load_id, ending, *_NO_VALUE), 0)
 
     def fill(self, lease: Lease, record: Record, entry: Entry, keep_until: float) -> Lost:
-        key, load_id, position = lease.key, lease.load_id, entry.position
+        key, load_id, position = lease.key, entry.load_id, entry.position
         data = self._layout.encode(lease.epoch, key, record, load_id, position, entry.load_seconds)
         fresh_ms = int((entry.fresh_until - lease.granted_at) * 1000)
         keep_ms = int((keep_until - lease.granted_at) * 1000)
-        arguments = load_id, "fill", fresh_ms, keep_ms, data, record.version
+        action = "fill" if load_id == lease.load_id else f"fill as {load_id}"
+        arguments = lease.load_id, action, fresh_ms, keep_ms, data, record.version
         return self._end(key, arguments, len(data))
 
     def _grants(
         self, requests: Sequence[LeaseRequest], epoch: str, replies: list[Any]
     ) -> list[Lease | Denial | Unavailable]:
         now, results = self._clock(), list[Lease | Denial | Unavailable]()
-        for (key, load_id, _, _), reply in zip(requests, replies, strict=True):
+        for request, reply in zip(requests, replies, strict=True):
+            key, load_id = request.key, request.load_id
             if reply == GRANTED:
                 results.append(Lease(self, key, load_id, epoch, now))
             elif isinstance(reply, Unavailable):
@@ -347,7 +353,7 @@ class RedisL2(L2):
 
     async def _release_once_connected(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._connections.next_session(), self._layout.lease_ms / 1000)
+            await wait_at_most(self._connections.next_session(), self._layout.lease_ms / 1000)
         releases, self._pending_releases = self._pending_releases, []
         for start in range(0, len(releases), MAX_ENDINGS):
             names, load_ids = zip(*releases[start : start + MAX_ENDINGS], strict=True)
@@ -358,9 +364,10 @@ class RedisL2(L2):
 # Reads the strings that another program keeps in the fleet's Redis.
 
 
-READ_FOREIGN = Script("read_foreign")
-_MISSING, _NO_EXPIRY = -2, -1
-_OUR_FAULTS = {
+READ_FOREIGN: Final = Script("read_foreign")
+_MISSING: Final = -2
+_NO_EXPIRY: Final = -1
+_OUR_FAULTS: Final = {
     "WRONGTYPE": "origin.key names a Redis key that is not a string",
     "permissions": "the Redis user may not read origin.key: add ~PATTERN +get +strlen +pttl",
 }

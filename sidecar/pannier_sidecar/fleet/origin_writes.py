@@ -10,8 +10,8 @@ invalidation. The others invalidate the key of any record whose writer has stopp
 
 import asyncio
 import random
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from pannier_sidecar.cache.namespace import Cache
 from pannier_sidecar.cache.ports import Invalidation, Unavailable
@@ -47,24 +47,15 @@ class OriginWrites:
         self._delay = cache.context.trust.delay
         self._silence_ms = int(SILENCE * self._delay * 1000) + 1
 
-    @asynccontextmanager
-    async def writing(self, namespace: str, key: str, seconds: float) -> AsyncIterator[None]:
-        name = None
-        # Trouble in Redis does not keep a write from its origin.
-        with suppress(Unavailable):
+    async def begin(self, namespace: str, key: str, seconds: float) -> AbstractContextManager[None]:
+        try:
             session = self._connections.session()
             text = f"{int(seconds * 1000)} {self._member} {new_nonce()} {namespace} {key}"
             writes = session.keys.control("writes")
             name = await session.main.run(BEGIN_WRITE, (writes,), text, self._silence_ms)
-        try:
-            yield
-        except BaseException as error:
-            if may_yet_land(error):
-                name = None
-            raise
-        finally:
-            if name is not None:
-                session.main.call("ZREM", writes, name)
+        except Unavailable:
+            return nullcontext()  # Trouble in Redis does not keep a write from its origin.
+        return _unless_it_may_land(lambda: session.main.call("ZREM", writes, name))
 
     async def run(self) -> None:
         while True:
@@ -85,3 +76,14 @@ class OriginWrites:
                 *_, namespace, key = name.decode().split(" ", 5)
                 self._writer.submit(Invalidation(namespace, (key,), source="set"))
         return bool(names)
+
+
+@contextmanager
+def _unless_it_may_land(remove_record: Callable[[], object]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if not may_yet_land(error):
+            remove_record()
+        raise
+    remove_record()

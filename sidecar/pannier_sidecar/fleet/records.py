@@ -5,7 +5,7 @@ L2 and the write-behind queue each store a layout of their own, which is a `Code
 
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 from zlib import crc32
 
 from pannier_sidecar.cache.model import Record
@@ -13,7 +13,7 @@ from pannier_sidecar.config.changes import schema_of
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.fleet.redis.keys import Keys
 
-CHECKSUM_BYTES = 4
+CHECKSUM_BYTES: Final = 4
 
 
 class Codec:
@@ -33,7 +33,7 @@ class Codec:
         """The checksum also covers `name`, so bytes that are read under another name fail it."""
         head = self._header.pack(self._number, *fields, len(tags))
         if tags:
-            head += b"".join(self._tag_length.pack(len(tag)) + tag for tag in map(str.encode, tags))
+            head += b"".join([self._tag_length.pack(len(t)) + t for t in map(str.encode, tags)])
         checksum = crc32(value, crc32(name + head)).to_bytes(CHECKSUM_BYTES)
         parts = (checksum, head, value) if self._is_checksum_first else (head, value, checksum)
         return b"".join(parts)
@@ -69,9 +69,11 @@ class Codec:
 
 
 # Format, state, version, load ID, position, load seconds, number of tags.
-CODEC = Codec(1, "<BBQQQfH", is_checksum_first=True)
+CODEC: Final = Codec(1, "<BBQQQfH", is_checksum_first=True)
 # A record that must be revalidated and took no time to load is an original.
-NOT_FOUND, FOUND, MUST_REVALIDATE = 0, 1, 2
+NOT_FOUND: Final = 0
+FOUND: Final = 1
+MUST_REVALIDATE: Final = 2
 
 
 class Layout:

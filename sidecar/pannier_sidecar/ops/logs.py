@@ -50,7 +50,7 @@ class FloodGate:
 
 
 class LibraryHandler(logging.Handler):
-    """Takes the standard library's logging, which asyncio, aiohttp and grpc use."""
+    """Takes the standard library's logging, which asyncio and grpc use."""
 
     def emit(self, record: logging.LogRecord) -> None:
         words = _FIXED_WORDS.match(record.msg if isinstance(record.msg, str) else "")

@@ -6,41 +6,36 @@ prometheus_client builds a whole family before it writes any, which stalls hits 
 A series that an alert watches exists from the start, or a rate would miss its first burst.
 """
 
-import asyncio
+import os
+import resource
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import accumulate, islice
-from typing import TypeVar, get_args
+from itertools import accumulate
+from pathlib import Path
+from typing import get_args
 
-from aiohttp import web
-from prometheus_client import (
-    CONTENT_TYPE_PLAIN_0_0_4,
-    CollectorRegistry,
-    ProcessCollector,
-    generate_latest,
-)
-
+from pannier_sidecar.cache.context import Context
 from pannier_sidecar.cache.model import Served
-from pannier_sidecar.cache.namespace import Cache, Namespace
 from pannier_sidecar.cache.stats import DURATION_BOUNDS, Shed
 from pannier_sidecar.cache.store import REFUSALS
-from pannier_sidecar.config.fields import split_host_port
 from pannier_sidecar.fleet.fleet import RedisFleet
-from pannier_sidecar.fleet.inspection import ServerStats
+from pannier_sidecar.fleet.server_stats import ServerStats
 from pannier_sidecar.origins.gateway import Gateway
-from pannier_sidecar.origins.origin_calls import Cause
-from pannier_sidecar.workers.backend import Running
+from pannier_sidecar.origins.origin_queue import Cause
+from pannier_sidecar.redis_proxy.forecast import Row
+from pannier_sidecar.redis_proxy.proxy import RedisProxy
+from pannier_sidecar.workers.runtime import NamespaceRuntime
 
-T = TypeVar("T")
+VERSION = version("pannier")
 
 SOURCES = ("api", "purge", "set", "pubsub", "postgres", "region", "roll_call")
 # These series exist from the start, so that a rate counts their first read.
 TIERS = (Served.L1.value, Served.L2.value, Served.ORIGIN.value)
 
 # A name that ends in _total is a counter, and any other a gauge.
-BY_NAMESPACE: dict[str, tuple[str, Callable[[Namespace], float]]] = {
+BY_NAMESPACE: dict[str, tuple[str, Callable[[NamespaceRuntime], float]]] = {
     "cache_near_hit_total": (
         "Reads that clients' near caches answered, as the clients report them",
         lambda n: n.store.stats.near_hits,
@@ -62,13 +57,25 @@ BY_NAMESPACE: dict[str, tuple[str, Callable[[Namespace], float]]] = {
         "Keys that the pattern or the Bloom filter ruled out",
         lambda n: n.store.stats.refused_keys,
     ),
+    "cache_redis_full_total": (
+        "Writes and leases that Redis refused for want of memory",
+        lambda n: n.store.stats.refused_by_full_redis,
+    ),
     "cache_l1_entries": ("Entries in L1", lambda n: len(n.store.table)),
-    "cache_flights": ("Fetches under way", lambda n: len(n.reader.airborne)),
-    "cache_leases_lent": ("Leases that applications hold", lambda n: len(n.client_leases)),
+    "cache_flights": ("Fetches under way", lambda n: len(n.namespace.reader.airborne)),
+    "cache_leases_lent": (
+        "Leases that applications hold",
+        lambda n: len(n.namespace.client_leases),
+    ),
     "cache_tag_marks": ("Tag invalidations remembered", lambda n: len(n.store.marks)),
+    "cache_audit_checked_total": ("Keys compared with the origin", lambda n: n.audit.checked),
+    "cache_audit_mismatch_total": (
+        "Cached values that differed from the origin, with no invalidation",
+        lambda n: n.audit.mismatches,
+    ),
 }
 # These rows also name a second label, and read a count for each of its values.
-BY_NAMESPACE_AND_LABEL: dict[str, tuple[str, str, Callable[[Namespace], Mapping[str, float]]]] = {
+BY_TWO_LABELS: dict[str, tuple[str, str, Callable[[NamespaceRuntime], Mapping[str, float]]]] = {
     "cache_invalidation_total": (
         "Keys, tags and namespaces invalidated, and entries that expired",
         "source",
@@ -92,6 +99,11 @@ BY_NAMESPACE_AND_LABEL: dict[str, tuple[str, str, Callable[[Namespace], Mapping[
         "limit",
         lambda n: {limit: n.store.stats.refused[limit] for limit in REFUSALS},
     ),
+    "cache_origin_shed_total": (
+        "Requests kept from the origin, by cause",
+        "cause",
+        lambda n: {c: n.backend.gateway.shed[c] for c in get_args(Cause) if n.backend.gateway},
+    ),
 }
 BY_ORIGIN: dict[str, tuple[str, Callable[[Gateway], float]]] = {
     "cache_origin_request_total": ("Requests sent to the origin", lambda o: o.requests),
@@ -105,48 +117,20 @@ BY_ORIGIN: dict[str, tuple[str, Callable[[Gateway], float]]] = {
     "cache_origin_queued": ("Keys that wait their turn", lambda o: o.queued),
     "cache_origin_breaker_open": ("1 while the origin counts as down", lambda o: o.breaker_open),
 }
-OF_CACHE: dict[str, tuple[str, Callable[[Cache], float]]] = {
-    "cache_l1_memory_bytes": ("Memory that L1 uses", lambda c: c.context.l1.used_bytes),
-    "cache_l1_max_bytes": ("Memory that L1 may use", lambda c: c.context.l1.max_bytes),
-    "cache_l1_eviction_total": ("Entries evicted for room", lambda c: c.context.l1.evictions),
-    "cache_waiting_calls": ("Calls that wait for a flight", lambda c: c.context.waiting_calls.used),
-    "cache_waiting_bytes": (
-        "Memory that waiting calls hold",
-        lambda c: c.context.waiting_bytes.used,
+BY_PREFIX: dict[str, tuple[str, Callable[[Row], float]]] = {
+    "cache_proxy_read_total": ("Keys read by GET and MGET", lambda row: row.reads),
+    "cache_proxy_miss_total": (
+        "Reads that needed one of their own in Redis, or would if their prefix were cached",
+        lambda row: row.misses,
     ),
-    "cache_history_bytes": (
-        "Memory that tag marks, hold-offs and versions take",
-        lambda c: c.context.history.used_bytes,
+    "cache_proxy_write_total": ("Keys written through this sidecar", lambda row: row.writes),
+    "cache_proxy_hit_ratio": (
+        "The share of all reads so far that L1 answered, or would have",
+        lambda row: max(1 - row.misses / row.reads, 0) if row.reads else 0,
     ),
-    "cache_trusted": (
-        "1 while the sidecar is known to be current with the fleet's invalidations",
-        lambda c: c.context.clock() < c.context.trust.until,
-    ),
-}
-OF_FLEET: dict[str, tuple[str, Callable[[RedisFleet], float]]] = {
-    "cache_redis_connected": (
-        "0 while reads go around Redis",
-        lambda f: f.connections.is_connected,
-    ),
-    "cache_fleet_members": ("Sidecars that share this Redis", lambda f: f.follower.member_count),
-    "cache_log_lag_seconds": ("How far behind the last heartbeat was", lambda f: f.follower.lag),
-    "cache_log_break_total": ("Times that the log broke off", lambda f: f.follower.restarts),
-    "cache_trust_lost_total": ("Times that trust ran out", lambda f: f.follower.alarm.losses),
-    "cache_redis_bookkeeping_bytes": (
-        "Memory that the log and the tag marks take in Redis",
-        lambda f: f.follower.trimmer.used_bytes,
-    ),
-    "cache_redis_bookkeeping_max_bytes": (
-        "Memory that they may take",
-        lambda f: f.follower.trimmer.max_bytes,
-    ),
-    "cache_pending_invalidations": ("Keys and tags not logged yet", lambda f: f.writer.pending),
-}
-BY_RUNTIME: dict[str, tuple[str, Callable[[Running], float]]] = {
-    "cache_audit_checked_total": ("Keys compared with the origin", lambda m: m.audit.checked),
-    "cache_audit_mismatch_total": (
-        "Cached values that differed from the origin, with no invalidation",
-        lambda m: m.audit.mismatches,
+    "cache_proxy_memory_bytes": (
+        "Memory that the prefix takes in L1, or would",
+        lambda row: row.memory_bytes,
     ),
 }
 OF_REDIS = {
@@ -165,92 +149,117 @@ class Reloads:
     needs_restart: bool = False
 
 
+@dataclass
 class SidecarCollector:
-    def __init__(
-        self,
-        cache: Cache,
-        runtimes: Mapping[str, Running],
-        fleet: RedisFleet | None,
-        server: ServerStats | None,
-        reloads: Reloads,
-        region: str | None,
-        shed_counts: Mapping[str, int],
-    ) -> None:
-        self._cache = cache
-        self._runtimes = runtimes
-        self._fleet = fleet
-        self._server = server
-        self._reloads = reloads
-        self._shed_counts = shed_counts
-        self._identity = f"{_label('region', region or '')},{_label('version', version('pannier'))}"
-        self._process = CollectorRegistry()
-        ProcessCollector(registry=self._process)
+    context: Context
+    runtimes: Mapping[str, NamespaceRuntime]
+    fleet: RedisFleet | None
+    server: ServerStats | None
+    reloads: Reloads
+    region: str | None
+    shed_counts: Mapping[str, int]
+    proxy: RedisProxy | None = None
 
     def lines(self) -> Iterator[str]:
-        yield from self._of_sidecar()
-        # These are copies, since a reload may change the namespaces while a scrape is paused.
-        namespaces, runtimes = _by_label(self._cache.namespaces), _by_label(self._runtimes)
-        yield from _of_namespaces(namespaces)
-        yield from _of_runtimes(runtimes)
-        yield from _durations(runtimes)
-        yield generate_latest(self._process).decode()
-
-    def _of_sidecar(self) -> Iterator[str]:
-        yield from _family("cache_info", "Always 1", [(self._identity, 1)])
-        for name, (text, of_cache) in OF_CACHE.items():
-            yield from _family(name, text, [("", of_cache(self._cache))])
-        for name, (text, of_fleet) in OF_FLEET.items():
-            if self._fleet is not None:
-                yield from _family(name, text, [("", of_fleet(self._fleet))])
-        for name, count in list(self._server.counts.items()) if self._server else ():
-            yield from _family(f"cache_redis_{name}_total", OF_REDIS[name], [("", count)])
-        shed = [(_label("cause", cause), count) for cause, count in self._shed_counts.items()]
+        identity = f"{_label('region', self.region or '')},{_label('version', VERSION)}"
+        yield from _family("cache_info", "Always 1", [(identity, 1)])
+        for name, text, value in self._unlabelled():
+            yield from _family(name, text, [("", value)])
+        shed = [(_label("cause", cause), count) for cause, count in self.shed_counts.items()]
         text = "Calls refused and connections dropped for want of memory or CPU"
         yield from _family("cache_transport_shed_total", text, shed)
-        reloads = self._reloads
+        reloads = self.reloads
         outcomes = [('outcome="applied"', reloads.applied), ('outcome="refused"', reloads.refused)]
         yield from _family("cache_reload_total", "Reloads of the settings", outcomes)
+        # This is a copy, since a reload may change the namespaces while a scrape is paused.
+        runtimes = {_label("namespace", name): its for name, its in self.runtimes.items()}
+        yield from _of_namespaces(runtimes)
+        yield from _durations(runtimes)
+        if self.proxy is not None:
+            yield from _of_proxy(self.proxy)
+        with suppress(OSError):  # Only Linux has /proc, and reading it takes a free descriptor.
+            for name, text, value in _of_process():
+                yield from _family(name, text, [("", value)])
+
+    def _unlabelled(self) -> Iterator[tuple[str, str, float]]:
+        """Yields the name, description and value of each metric that has a single series."""
+        context, l1 = self.context, self.context.l1
+        yield "cache_l1_memory_bytes", "Memory that L1 uses", l1.used_bytes
+        yield "cache_l1_max_bytes", "Memory that L1 may use", l1.max_bytes
+        yield "cache_l1_eviction_total", "Entries evicted for room", l1.evictions
+        yield "cache_waiting_calls", "Calls that wait for a flight", context.waiting_calls.used
+        yield "cache_waiting_bytes", "Memory that waiting calls hold", context.waiting_bytes.used
+        text = "Memory that tag marks, hold-offs and versions take"
+        yield "cache_history_bytes", text, context.history.used_bytes
+        text = "1 while the sidecar is known to be current with the fleet's invalidations"
+        yield "cache_trusted", text, context.clock() < context.trust.until
         text = "1 while the settings file is refused, or has changes that need a restart"
-        is_outdated = reloads.is_refused or reloads.needs_restart
-        yield from _family("cache_settings_outdated", text, [("", is_outdated)])
+        yield "cache_settings_outdated", text, self.reloads.is_refused or self.reloads.needs_restart
+        if (fleet := self.fleet) is None:
+            return
+        follower, trimmer = fleet.follower, fleet.follower.trimmer
+        text = "0 while reads go around Redis"
+        yield "cache_redis_connected", text, fleet.connections.is_connected
+        yield "cache_fleet_members", "Sidecars that share this Redis", follower.member_count
+        yield "cache_log_lag_seconds", "How far behind the last heartbeat was", follower.lag
+        yield "cache_log_break_total", "Times that the log broke off", follower.restarts
+        yield "cache_trust_lost_total", "Times that trust ran out", follower.alarm.losses
+        text = "Memory that the log and the tag marks take in Redis"
+        yield "cache_redis_bookkeeping_bytes", text, trimmer.used_bytes
+        yield "cache_redis_bookkeeping_max_bytes", "Memory that they may take", trimmer.max_bytes
+        yield "cache_pending_invalidations", "Keys and tags not logged yet", fleet.writer.pending
+        for name, count in self.server.counts.items() if self.server else ():
+            yield f"cache_redis_{name}_total", OF_REDIS[name], count
+        if self.server and (memory := self.server.fullest):
+            text = "Memory that counts against maxmemory, on the fullest primary"
+            yield "cache_redis_memory_bytes", text, memory.used_bytes
+            yield "cache_redis_max_memory_bytes", "That primary's maxmemory, or 0", memory.max_bytes
 
 
-def _of_namespaces(namespaces: Mapping[str, Namespace]) -> Iterator[str]:
+def _of_namespaces(runtimes: Mapping[str, NamespaceRuntime]) -> Iterator[str]:
     for name, (text, read) in BY_NAMESPACE.items():
-        yield from _family(name, text, ((label, read(n)) for label, n in namespaces.items()))
-    for name, (text, second_label, read_each) in BY_NAMESPACE_AND_LABEL.items():
+        yield from _family(name, text, ((label, read(n)) for label, n in runtimes.items()))
+    for name, (text, second_label, read_each) in BY_TWO_LABELS.items():
         samples = (
             (f"{label},{_label(second_label, value)}", count)
-            for label, namespace in namespaces.items()
-            for value, count in list(read_each(namespace).items())
+            for label, runtime in runtimes.items()
+            for value, count in list(read_each(runtime).items())
         )
         yield from _family(name, text, samples)
-
-
-def _of_runtimes(runtimes: Mapping[str, Running]) -> Iterator[str]:
     origins = {label: runtime.backend.gateway for label, runtime in runtimes.items()}
     for name, (text, of_origin) in BY_ORIGIN.items():
         samples = ((label, of_origin(origin) if origin else 0) for label, origin in origins.items())
         yield from _family(name, text, samples)
-    shed = (
-        (f"{label},{_label('cause', cause)}", origin.shed[cause])
-        for label, origin in origins.items()
-        if origin
-        for cause in get_args(Cause)
-    )
-    yield from _family("cache_origin_shed_total", "Requests kept from the origin, by cause", shed)
-    for name, (text, of_runtime) in BY_RUNTIME.items():
-        yield from _family(name, text, ((label, of_runtime(m)) for label, m in runtimes.items()))
     # A backend describes further metrics by itself, such as those of its outbox.
     readers: dict[tuple[str, str], dict[str, Callable[[], float]]] = {}
     for label, runtime in runtimes.items():
-        for described, read in runtime.backend.metrics.items():
-            readers.setdefault(described, {})[label] = read
+        for described, reader in runtime.backend.metrics.items():
+            readers.setdefault(described, {})[label] = reader
     for (name, text), by_label in readers.items():
         yield from _family(name, text, ((label, read()) for label, read in by_label.items()))
 
 
-def _durations(runtimes: Mapping[str, Running]) -> Iterator[str]:
+def _of_proxy(proxy: RedisProxy) -> Iterator[str]:
+    forecast = proxy.copies.forecast
+    for name, text, value in (
+        ("cache_proxy_connections", "Clients of the Redis proxy", len(proxy.clients)),
+        ("cache_proxy_trusted", "1 while the Redis proxy may answer from L1", proxy.is_trusted),
+        (
+            "cache_proxy_upper_bound",
+            "1 while Redis refuses to track keys, so that hit ratios are upper bounds",
+            forecast.is_upper_bound,
+        ),
+    ):
+        yield from _family(name, text, [("", value)])
+    rows = {
+        f"{_label('prefix', row.prefix)},{_label('cached', str(row.is_cached).lower())}": row
+        for row in forecast.busiest()
+    }
+    for name, (text, read) in BY_PREFIX.items():
+        yield from _family(name, text, [(labels, read(row)) for labels, row in rows.items()])
+
+
+def _durations(runtimes: Mapping[str, NamespaceRuntime]) -> Iterator[str]:
     name = "cache_read_duration_seconds"
     text = "How long a key's read took inside the sidecar. L1's times are sampled"
     yield f"# HELP {name} {text}\n# TYPE {name} histogram\n"
@@ -266,6 +275,22 @@ def _durations(runtimes: Mapping[str, Running]) -> Iterator[str]:
             yield f"{name}_sum{{{labels}}} {float(seconds)}\n"
 
 
+def _of_process() -> Iterator[tuple[str, str, float]]:
+    """Yields the metrics that Prometheus's own clients have for a process."""
+    # proc(5) counts the fields from 1. The second is the program's name, which may hold spaces.
+    fields = dict(enumerate(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split(), 3))
+    user, system, started, virtual, pages = (int(fields[n]) for n in (14, 15, 22, 23, 24))
+    booted_at = int(Path("/proc/stat").read_bytes().partition(b"\nbtime ")[2].split()[0])
+    ticks = os.sysconf("SC_CLK_TCK")
+    yield "process_virtual_memory_bytes", "Address space that is mapped", virtual
+    yield "process_resident_memory_bytes", "Resident memory", pages * resource.getpagesize()
+    yield "process_start_time_seconds", "The Unix time of the start", booted_at + started / ticks
+    yield "process_cpu_seconds_total", "CPU time, user and system", (user + system) / ticks
+    yield "process_open_fds", "Open file descriptors", len(os.listdir("/proc/self/fd"))
+    most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    yield "process_max_fds", "File descriptors that may be open", most
+
+
 def _family(name: str, text: str, samples: Iterable[tuple[str, float]]) -> Iterator[str]:
     """Writes one metric.
 
@@ -277,54 +302,6 @@ def _family(name: str, text: str, samples: Iterable[tuple[str, float]]) -> Itera
         yield f"{name}{{{labels}}} {float(value)}\n" if labels else f"{name} {float(value)}\n"
 
 
-def _by_label(by_namespace: Mapping[str, T]) -> dict[str, T]:
-    return {_label("namespace", name): each for name, each in by_namespace.items()}
-
-
 def _label(name: str, value: str) -> str:
     escaped = value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
     return f'{name}="{escaped}"'
-
-
-# The read-only HTTP port: /metrics and /healthz.
-
-
-# A scrape writes this many lines in one turn of the loop, which takes about a millisecond.
-LINES_PER_TURN = 1000
-
-
-class OpsServer:
-    def __init__(self, metric_lines: Callable[[], Iterator[str]]) -> None:
-        self._metric_lines = metric_lines
-        self._turn = asyncio.Lock()
-        app = web.Application()
-        app.add_routes([web.get("/healthz", self._health), web.get("/metrics", self._metrics)])
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-
-    async def start(self, address: str) -> str:
-        """Starts to listen, and returns the address that it is bound to."""
-        await self._runner.setup()
-        await web.TCPSite(self._runner, *split_host_port(address)).start()
-        return f"{address.rpartition(':')[0]}:{self._runner.addresses[0][1]}"
-
-    async def stop(self) -> None:
-        await self._runner.cleanup()
-
-    async def _health(self, request: web.Request) -> web.Response:
-        # Asking Redis or an origin here would let their outage take every pod out of service.
-        return web.Response(text="ok\n")
-
-    async def _metrics(self, request: web.Request) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
-        await response.prepare(request)
-        lines = self._metric_lines()
-        with suppress(ConnectionError):  # The scraper gave up.
-            while request.method == "GET" and (text := await self._take_slice(lines)):
-                await response.write(text.encode())
-        return response
-
-    async def _take_slice(self, lines: Iterator[str]) -> str:
-        """Renders the next lines: one slice in a turn of the loop, however many scrapes run."""
-        async with self._turn:
-            await asyncio.sleep(0)
-            return "".join(islice(lines, LINES_PER_TURN))

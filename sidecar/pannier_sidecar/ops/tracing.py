@@ -46,9 +46,8 @@ _call: ContextVar[_TracedCall | None] = ContextVar("call", default=None)
 
 
 class OtelTracer(spans.Tracer):
-    is_on = True
-
     def __init__(self, settings: TracingSettings, member: str) -> None:
+        self.is_on = True
         identity = {"name": "pannier", "version": version("pannier"), "instance.id": member}
         self._provider = TracerProvider(
             ParentBasedTraceIdRatio(settings.sample_ratio),

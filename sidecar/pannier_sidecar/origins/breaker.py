@@ -11,6 +11,7 @@ due soon, and is then refused only for a failure that is newer than itself.
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import Final
 
 import structlog
 
@@ -22,13 +23,13 @@ from pannier_sidecar.origins.source import Results, SourceError
 log = structlog.get_logger()
 
 # Bounds the memory that a long outage takes.
-_MAX_REMEMBERED_KEYS = 1024
+_MAX_REMEMBERED_KEYS: Final = 1024
 # The pause between probes is this share of the outage so far, which bounds what it adds to it.
-_PAUSE_SHARE = 0.05
+_PAUSE_SHARE: Final = 0.05
 # The shortest pause, as a share of `probe_interval`, which is the longest.
-_SHORTEST_PAUSE_SHARE = 0.1
+_SHORTEST_PAUSE_SHARE: Final = 0.1
 # The seconds that a load may wait for a probe to begin. With any more, it fails fast.
-_MAX_WAIT = 0.05
+_MAX_WAIT: Final = 0.05
 
 
 class Breaker:
@@ -58,8 +59,9 @@ class Breaker:
             return None  # They have waited for a probe that hangs.
         if first.queued_at < min(self._probed_at, now - self._settings.probe_interval):
             return None  # Slow probes of the two kinds could follow each other for ever.
-        untried = (load for load in chain([first], loads) if load.key not in self._failed_keys)
-        for load in (next(untried, first), first):
+        failed = self._failed_keys
+        untried = next((load for load in chain([first], loads) if load.key not in failed), first)
+        for load in (untried, first):
             if now >= self._next_probe_at[load.key in self._failed_keys]:
                 return load
         return None

@@ -2,45 +2,67 @@
 
 `submit` only queues. `_dispatch` runs at most once per turn of the loop and turns what is queued
 into requests, so the misses of one turn share a batch, as do all that the limits hold back.
-Writes share the queue and the limits. They bypass the breaker, and their pushback holds back only
-writes, so that an origin that fails only writes is still read.
+A write takes the same way as a load. But it bypasses the breaker, so that an origin that fails only
+writes is still read.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextvars import Context
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import Any, Final, cast
 
+import structlog
+
+from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.model import NEVER, CacheError, Code, Record
-from pannier_sidecar.cache.ports import Load, SharedRate, Written
-from pannier_sidecar.config.origin_settings import BatchingOriginSettings, CommonOriginSettings
-from pannier_sidecar.config.templates import KeyTemplate
-from pannier_sidecar.origins.breaker import Breaker
-from pannier_sidecar.origins.origin_calls import (
-    STOPPING,
-    Cause,
-    OriginStats,
-    Request,
-    Requests,
-    call,
-    list_keys,
-    refusal,
+from pannier_sidecar.cache.ports import Load, OnPage, SharedRate, Written
+from pannier_sidecar.config.origin_settings import (
+    BatchingOriginSettings,
+    CommonOriginSettings,
+    HttpOriginSettings,
 )
-from pannier_sidecar.origins.origin_queue import Line, OriginQueue, Waiter, WriteTurn, first_of
-from pannier_sidecar.origins.pacing import Alarm, ConcurrencyLimit, Pushback, Throttle
-from pannier_sidecar.origins.source import Results, Source, SourceError, Versions, WritableSource
+from pannier_sidecar.config.templates import KeyTemplate
+from pannier_sidecar.episodes import Episodes
+from pannier_sidecar.origins.breaker import Breaker
+from pannier_sidecar.origins.origin_queue import Cause, Line, OriginQueue, Put, WriteCall, first_of
+from pannier_sidecar.origins.pacing import ALL_KEYS, Alarm, ConcurrencyLimit, Pushback, Throttle
+from pannier_sidecar.origins.source import Abort, DirectSource, Source, SourceError, surprise
+from pannier_sidecar.tasks import TaskGroup
+
+log = structlog.get_logger()
 
 # The rest of the slots stay free, so that a live read need not wait behind a prewarm or writes.
-_BACKGROUND_SHARE = 0.75
-# Well within the 4 MiB that a stock gRPC server accepts.
-_BATCH_BYTES = 1024 * 1024
+_BACKGROUND_SHARE: Final = 0.75
+_STOPPING: Final = CacheError(Code.UNAVAILABLE, "the sidecar is stopping")
+_REASONS: dict[Cause, str] = {
+    "queue_full": "origin.max_queued ({0.max_queued}) keys wait for the origin",
+    "queue_timeout": "the origin has no room within origin.queue_timeout ({0.queue_timeout:g}s)",
+    "deadline": "the origin is too busy to answer before the call's deadline",
+    "overload": "the origin is overloaded: misses keep arriving faster than it answers them",
+    "retry_after": "the origin has asked to be tried later",
+}
 
-Batch = dict[str, Record]
-Send = Callable[[Batch], Awaitable[Versions]]
+
+class Request:
+    """A batch of loads or of writes, on its way to the origin."""
+
+    def __init__(
+        self, loads: list[Load], is_write: bool, began_at: float, concurrency: int
+    ) -> None:
+        self.loads = loads
+        self.is_write = is_write
+        self.began_at = began_at
+        self.concurrency = concurrency
+        """How many requests of its kind were under way as it began, itself included."""
+        self.task: asyncio.Task[Any] | None = None
+        self.abort: Abort | None = None
+        """Set if it runs with no task."""
 
 
-class Gateway(OriginStats):
+class Gateway:
     def __init__(
         self,
         namespace: str,
@@ -49,38 +71,51 @@ class Gateway(OriginStats):
         template: KeyTemplate,
         fleet_rate: SharedRate | None,
     ) -> None:
-        super().__init__(namespace)
+        self.requests = 0
+        """Requests sent to the origin."""
+        self.failures = 0
+        """Requests that failed as a whole."""
+        self.shed = Counter[Cause]()
+        """Loads and writes that were kept from the origin, by cause."""
+        self._namespace = namespace
         self._source = source
+        self._direct = source if isinstance(source, DirectSource) else None
         self._settings = settings
         self._template = template
-        self._url_path = settings.url_path
+        self._url_path = settings.url_path if isinstance(settings, HttpOriginSettings) else None
         self._checks_keys = template.has_parts or self._url_path is not None
         self._loop = asyncio.get_running_loop()
         self._queue = OriginQueue(settings, self._shed)
-        self._requests = Requests(source, settings.timeout, self, self._end)
-        self._writing: set[WriteTurn] = set()
-        """The writes that have left the queue, and hold a slot."""
+        self._reading: dict[Request, None] = {}
+        """The requests under way that load, the oldest first."""
+        self._writing: dict[Request, None] = {}
+        self._tasks = TaskGroup()
         self._limit = ConcurrencyLimit(settings.max_concurrency)
         self._throttle = Throttle(settings.max_rate, fleet_rate, self._dispatch_soon)
         self._breaker = Breaker(namespace, settings.breaker)
         self._pushback = Pushback()
-        self._write_pushback = Pushback()
+        self._episodes = Episodes()
         self._alarm = Alarm(self._dispatch_soon)
+        self._timeout_alarm = Alarm(self._abort_overdue)
         self._batch_window = (
             settings.batch_window if isinstance(settings, BatchingOriginSettings) else 0.0
         )
         self._pauses: set[asyncio.Future[Any]] = set()
-        self._last_end_at = NEVER
+        self._last_began_at = self._last_end_at = NEVER
         self._will_dispatch = False
         self._is_closed = False
 
     @property
     def in_flight(self) -> int:
-        return len(self._requests.under_way) + len(self._writing)
+        return len(self._reading) + len(self._writing)
 
     @property
     def queued(self) -> int:
         return len(self._queue) + len(self._queue.writes)
+
+    @property
+    def refused(self) -> int:
+        return self.shed.total()
 
     @property
     def concurrency_limit(self) -> int:
@@ -121,67 +156,68 @@ class Gateway(OriginStats):
         return result
 
     async def write_many(self, records: Mapping[str, Record]) -> dict[str, Written | CacheError]:
-        """Returns a result for every key. See `WritableSource.store` for the codes."""
-        objections = {key: error for key in records if (error := self._objection(key))}
-        others = {key: record for key, record in records.items() if key not in objections}
-        source = self._source
-        if not (self._settings.is_writable and isinstance(source, WritableSource)):
+        """Returns a result for every key. See `Source.store` for the codes."""
+        settings = self._settings
+        if not settings.is_writable:
             read_only = CacheError(Code.FAILED_PRECONDITION, "the origin is read-only")
-            return {key: objections.get(key, read_only) for key in records}
-        send, max_timeouts = partial(self._store, source), self._settings.breaker.failures
-        batches = WriteBatches(others, source.write_batch_keys, send, max_timeouts)
-        return await batches.run(self._background_slots()) | objections
+            return {key: self._objection(key) or read_only for key in records}
+        call = WriteCall(records, self.submit, settings.breaker.failures)
+        keys_for_all_slots = self._background_slots() * self._source.write_batch_keys
+        call.submit_next(min(keys_for_all_slots, settings.max_queued))
+        try:
+            await call.ended.wait()
+        except asyncio.CancelledError:
+            call.unsent.clear()
+            for put in call.submitted:
+                self._queue.discard(put)
+            for request in [each for each in self._writing if each.loads[0] in call.submitted]:
+                self._give_up(request)
+            raise
+        return call.results
 
-    def list_keys(self) -> AsyncIterator[list[str]]:
-        return list_keys(self._source, self._settings.listing_timeout, self)
+    async def list_keys(self, on_page: OnPage) -> None:
+        seconds = self._settings.listing_timeout
+        self.requests += 1
+        try:
+            async with asyncio.timeout(seconds):
+                await self._source.list_keys(on_page)
+        except TimeoutError:
+            self.failures += 1
+            message = f"the listing took longer than origin.listing_timeout ({seconds:g}s)"
+            raise CacheError(Code.DEADLINE_EXCEEDED, message) from None
+        except SourceError:
+            self.failures += 1
+            raise
 
     async def close(self) -> None:
         if self._is_closed:
             return
         self._is_closed = True
         self._alarm.cancel()
-        _fail([*self._queue.take_all(), *self._queue.writes], STOPPING)
+        self._timeout_alarm.cancel()
+        _fail([*self._queue.take_all(), *self._queue.writes], _STOPPING)
         self._queue.writes.clear()
-        await self._requests.close()
+        for request in [*self._reading, *self._writing]:
+            self._give_up(request)
+            _fail(request.loads, _STOPPING)
+        await self._tasks.wait()
         await self._throttle.close()
         await self._source.close()
 
-    async def _store(self, source: WritableSource, batch: Batch) -> Versions:
-        """Waits for a turn in the queue, and then writes the batch in one request."""
-        if self._is_closed:
-            raise CacheError(STOPPING.code, STOPPING.message)
-        turn, pushback = WriteTurn(self._loop.time()), self._write_pushback
-        self._queue.add_write(turn)
-        self._dispatch_soon()
-        try:
-            if (refused := await turn.outcome) is not None:
-                raise CacheError(refused.code, refused.message)
-            if any(pushback.holds(key, self._loop.time()) for key in batch):
-                raise self._count_refusal("retry_after", 1)
-            store = source.store(batch)
-            results = await call(store, self._settings.timeout, self, Code.UNAVAILABLE)
-        except SourceError as error:
-            pushback.observe(dict.fromkeys(batch, error), self._loop.time())
-            raise
-        finally:
-            self._queue.writes.pop(turn, None)
-            self._writing.discard(turn)
-            self._dispatch_soon()
-        pushback.observe(results, self._loop.time())
-        return results
+    # What may queue.
 
     def _screen(self, load: Load, now: float) -> bool:
         """Returns whether a load may queue, and ends one that may not."""
         if (error := self._objection(load.key)) is not None:
             self._loop.call_soon(load.on_end, load, error)
-        elif self._pushback.holds(load.key, now):
+        elif self._pushback.holds(load.key, isinstance(load, Put), now):
             self._shed([load], "retry_after")
         else:
             return True
         return False
 
     def _objection(self, key: str) -> CacheError | None:
-        return STOPPING if self._is_closed else self._key_objection(key)
+        return _STOPPING if self._is_closed else self._key_objection(key)
 
     def _key_objection(self, key: str) -> CacheError | None:
         if (parts := self._template.parts(key)) is None:
@@ -191,13 +227,22 @@ class Gateway(OriginStats):
             return CacheError(Code.INVALID_ARGUMENT, objection)
         return None
 
-    def _shed(self, waiters: Sequence[Waiter], cause: Cause) -> None:
-        self._loop.call_soon(_fail, waiters, self._count_refusal(cause, len(waiters)))
+    def _shed(self, loads: Sequence[Load], cause: Cause) -> None:
+        if cause == "breaker":
+            error = self._breaker.refusal()
+        else:
+            error = CacheError(Code.RESOURCE_EXHAUSTED, _REASONS[cause].format(self._settings))
+        self.shed[cause] += len(loads)
+        if self._episodes.begins(cause, monotonic()):
+            log.warning(
+                "shedding requests for an origin",
+                namespace=self._namespace,
+                cause=cause,
+                reason=error.message,
+            )
+        self._loop.call_soon(_fail, loads, error)
 
-    def _count_refusal(self, cause: Cause, count: int) -> CacheError:
-        error = self._breaker.refusal() if cause == "breaker" else refusal(cause, self._settings)
-        self.count_shed(cause, error, count)
-        return error
+    # What goes next.
 
     def _dispatch_soon(self) -> None:
         if not self._will_dispatch:
@@ -209,14 +254,14 @@ class Gateway(OriginStats):
         if self._is_closed:
             return
         queue, now = self._queue, self._loop.time()
-        if now < self._pushback.all_until and queue:
+        if self._pushback.holds(ALL_KEYS, False, now) and queue:
             self._shed(queue.take_all(), "retry_after")
-        self._grant_writes(now)
+        self._send_writes(now)
         if self._breaker.is_open:
             self._probe_or_shed(now)
         else:
             self._send_from(queue.live, self._limit.value, now)
-        self._grant_writes(now)
+        self._send_writes(now)
         if queue.background and not queue.live and not self._breaker.is_open:
             self._send_from(queue.background, self._background_slots(), now)
         self._alarm.set(queue.trim(now, self._measure))
@@ -224,7 +269,7 @@ class Gateway(OriginStats):
     def _background_slots(self) -> int:
         return max(1, int(self._limit.value * _BACKGROUND_SHARE))
 
-    def _grant_writes(self, now: float) -> None:
+    def _send_writes(self, now: float) -> None:
         """Lets writes go, in order of arrival with live loads. They never fill every slot."""
         writes, live = self._queue.writes, self._queue.live
         while (
@@ -234,25 +279,26 @@ class Gateway(OriginStats):
             and not (live and first_of(live).queued_at < first_of(writes).queued_at)
             and self._throttle.take(now)
         ):
-            turn, _ = writes.popitem(last=False)
-            self._writing.add(turn)
-            turn.end(None)
+            batch = self._queue.take_writes(self._source.write_batch_keys)
+            # The origin may have pushed back while they waited.
+            if batch := [put for put in batch if self._screen(put, now)]:
+                self._start(batch, now)
 
     def _send_from(self, line: Line, slots: int, now: float) -> None:
-        queue, requests = self._queue, self._requests
+        queue = self._queue
         for _ in range(0 if self._pauses else slots - self.in_flight):
             if (first := queue.next_in(line, now)) is None:
                 return
             size = min(self._source.batch_keys, first.max_batch_keys)
-            if len(line) < size and requests.under_way:
-                gathered_at = requests.last_began_at + self._batch_window
+            if len(line) < size and self._reading:
+                gathered_at = self._last_began_at + self._batch_window
                 if now < gathered_at:
                     queue.is_gathering = True
                     self._alarm.set(gathered_at)
                     return
             if not self._throttle.take(now):
                 return
-            requests.start(queue.take(line, size), now)
+            self._start(queue.take(line, size), now)
 
     def _probe_or_shed(self, now: float) -> None:
         queue, breaker = self._queue, self._breaker
@@ -269,7 +315,7 @@ class Gateway(OriginStats):
             elif self._throttle.take(now):
                 queue.discard(probe)
                 breaker.probe_began(probe.key, now)
-                self._requests.start([probe], now)
+                self._start([probe], now)
             else:
                 return
         if queue:
@@ -278,29 +324,134 @@ class Gateway(OriginStats):
 
     def _measure(self, now: float) -> tuple[int, float]:
         """The keys under way, and the seconds that a reply takes."""
-        under_way, latency = self._requests.under_way, self._limit.latency
+        under_way, latency = self._reading, self._limit.latency
         if len(under_way) >= self._limit.value:
             # Before a slow origin's first reply, its silence is all that there is to go by.
             latency = max(latency, now - max(next(iter(under_way)).began_at, self._last_end_at))
         return sum(len(request.loads) for request in under_way), latency
 
-    def _end(self, request: Request, results: Results | SourceError) -> None:
-        loads, now = request.loads, self._loop.time()
-        self._last_end_at = now
+    # A request, from its start to its end.
+
+    def _start(self, loads: list[Load], now: float) -> None:
+        first = loads[0]
+        is_write = isinstance(first, Put)
+        under_way = self._writing if is_write else self._reading
+        request = Request(loads, is_write, now, len(under_way) + 1)
+        under_way[request] = None
+        if not is_write:
+            self._last_began_at = now
+        for load in loads:
+            load.has_begun = True
+        # A write always has a trace, so it gets a task.
+        if self._direct is None or first.trace is not None or first.before_start is not None:
+            # Other loads may share the trace, so the request's span goes in a copy.
+            context = Context() if first.trace is None else first.trace.copy()
+            context.run(self._tasks.spawn, self._run(request))
+        else:
+            self.requests += 1
+            request.abort = self._direct.start(first.key, partial(self._end_direct, request))
+            self._timeout_alarm.set(now + self._settings.timeout)
+
+    async def _run(self, request: Request) -> None:
+        if request not in self._reading and request not in self._writing:
+            return  # It was given up before this task began.
+        request.task = asyncio.current_task()
+        if lapsed := [load for load in request.loads if load.before_start is not None]:
+            await asyncio.gather(*[_resume(load, request) for load in lapsed])
+            request.began_at = self._loop.time()
+        try:
+            results = await self._call(request) if request.loads else {}
+        except SourceError as error:
+            # Its frames hold the reply's buffers, and would stay until the next collection.
+            self._end(request, error.with_traceback(None))
+        except asyncio.CancelledError as cancellation:
+            # A request that was given up has ended already, but a library may cancel by itself.
+            self._end(request, surprise(cancellation, Code.UNAVAILABLE))
+            raise
+        else:
+            self._end(request, results)
+
+    async def _call(self, request: Request) -> Mapping[str, Any]:
+        """Asks the source, within a span and the timeout. Raises only SourceError."""
+        self.requests += 1
+        with spans.tracer.span("origin", self._namespace):
+            try:
+                async with asyncio.timeout(self._settings.timeout):
+                    if request.is_write:
+                        puts = cast(list[Put], request.loads)
+                        return await self._source.store({put.key: put.record for put in puts})
+                    keys = list({load.key: None for load in request.loads})
+                    return await self._source.fetch(keys)
+            except SourceError:
+                raise
+            except TimeoutError:
+                raise self._timed_out() from None
+            except Exception as error:
+                code = Code.UNAVAILABLE if request.is_write else Code.INTERNAL
+                raise surprise(error, code) from None
+
+    def _timed_out(self) -> SourceError:
+        message = f"the origin took longer than origin.timeout ({self._settings.timeout:g}s)"
+        return SourceError(Code.DEADLINE_EXCEEDED, message, is_outage=True)
+
+    def _abort_overdue(self) -> None:
+        """Times out the requests that run with no task."""
+        now, timeout = self._loop.time(), self._settings.timeout
+        for request in list(self._reading):
+            if request.abort is None:
+                continue
+            if now < request.began_at + timeout:
+                self._timeout_alarm.set(request.began_at + timeout)
+                return
+            request.abort(self._timed_out())
+
+    def _give_up(self, request: Request) -> None:
+        """Stops a request, and tells its loads nothing."""
+        if request.abort is not None:
+            request.abort(None)
+        if request.task is not None:
+            request.task.cancel()
+        self._free_slot(request)
+
+    def _free_slot(self, request: Request) -> bool:
+        """Returns whether the request still held one."""
+        request.task = request.abort = None  # They refer back to it.
         self._dispatch_soon()
+        return (self._writing if request.is_write else self._reading).pop(request, self) is None
+
+    def _end_direct(self, request: Request, result: Record | SourceError) -> None:
+        key = request.loads[0].key
+        self._end(request, result if isinstance(result, SourceError) else {key: result})
+
+    def _end(self, request: Request, results: Mapping[str, Any] | SourceError) -> None:
+        """Takes a result for each key, or the error of the whole request."""
+        if not self._free_slot(request):
+            return
+        loads, now = request.loads, self._loop.time()
+        if not request.is_write:
+            self._last_end_at = now
         if not loads:
             return
+        if isinstance(put := loads[0], Put):
+            # Waiting behind its own caller's writes does not count against `queue_timeout`.
+            for each in put.call.submitted:
+                each.queued_at = now
+        may_split = False
         if isinstance(results, SourceError):
-            error, results = results, dict.fromkeys((load.key for load in loads), results)
-            if error.may_split and not error.retry_after and len(results) > 1:
-                self._split(loads)
-                return
-        first = loads[0]
-        if not isinstance(results[first.key], SourceError):
-            patience = min(self._settings.timeout, first.deadline - first.queued_at)
-            self._limit.observe(request.began_at, now, request.concurrency, patience)
-        self._breaker.observe(results, now)
-        self._pushback.observe(results, now)
+            self.failures += 1
+            # A write that is refused counts against its record, so the one at fault must be found.
+            may_split = results.may_split and (request.is_write or not results.retry_after)
+            results = dict.fromkeys([load.key for load in loads], results)
+        self._pushback.observe(results, request.is_write, now)
+        if may_split and len(results) > 1:
+            self._split(loads)
+            return
+        if not request.is_write:
+            first = loads[0]
+            if not isinstance(results[first.key], SourceError):
+                patience = min(self._settings.timeout, first.deadline - first.queued_at)
+                self._limit.observe(request.began_at, now, request.concurrency, patience)
+            self._breaker.observe(results, now)
         for load in loads:
             load.on_end(load, results[load.key])
 
@@ -312,68 +463,14 @@ class Gateway(OriginStats):
             self._queue.put_back(load)
 
 
-def _fail(waiters: Sequence[Waiter], error: CacheError) -> None:
-    for waiter in waiters:
-        if isinstance(waiter, Load):
-            waiter.on_end(waiter, error)
-        else:
-            waiter.end(error)
+def _fail(loads: Sequence[Load], error: CacheError) -> None:
+    for load in loads:
+        load.on_end(load, error)
 
 
-class WriteBatches:
-    """Writes many records. A batch that one record may have spoiled is sent again in halves.
-
-    Only a few batches are in the queue at a time, so that a read never waits behind a backlog.
-    """
-
-    def __init__(self, records: Batch, batch_keys: int, send: Send, max_timeouts: int) -> None:
-        self._batches = deque(_batches(records, batch_keys))
-        self._send = send
-        self._max_timeouts = max_timeouts
-        self._timeouts_in_a_row = 0
-        self._results: dict[str, Written | CacheError] = {}
-
-    async def run(self, concurrency: int) -> dict[str, Written | CacheError]:
-        if len(self._batches) > 1:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(min(concurrency, len(self._batches))):
-                    workers.create_task(self._work())
-        else:
-            await self._work()
-        return self._results
-
-    async def _work(self) -> None:
-        while self._batches:
-            batch = self._batches.popleft()
-            try:
-                self._results.update(await self._send_unless_silent(batch))
-            except CacheError as error:
-                if isinstance(error, SourceError) and error.may_split and len(batch) > 1:
-                    self._batches.extend(_batches(batch, (len(batch) + 1) // 2))
-                else:
-                    self._results.update(dict.fromkeys(batch, error))
-
-    async def _send_unless_silent(self, batch: Batch) -> Versions:
-        if self._timeouts_in_a_row >= self._max_timeouts:
-            raise CacheError(Code.UNAVAILABLE, "not sent: the origin has stopped answering")
-        try:
-            versions = await self._send(batch)
-        except CacheError as error:
-            self._timeouts_in_a_row += error.code is Code.DEADLINE_EXCEEDED
-            raise
-        self._timeouts_in_a_row = 0
-        return versions
-
-
-def _batches(records: Mapping[str, Record], max_keys: int) -> Iterator[Batch]:
-    batch: Batch = {}
-    batch_bytes = 0
-    for key, record in records.items():
-        size = len(key) + len(record.value or b"") + sum(map(len, record.tags))
-        if batch and (len(batch) == max_keys or batch_bytes + size > _BATCH_BYTES):
-            yield batch
-            batch, batch_bytes = {}, 0
-        batch[key] = record
-        batch_bytes += size
-    if batch:
-        yield batch
+async def _resume(load: Load, request: Request) -> None:
+    before_start, load.before_start = load.before_start, None
+    for check in (before_start, load.recheck):
+        if check is not None and not await check():
+            request.loads.remove(load)
+            return

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from pannier.v1.cache_pb2 import Failure
 from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.model import Code
 from pannier_sidecar.config.fields import UNIX_SCHEME
@@ -23,7 +24,7 @@ from pannier_sidecar.origins.source import (
     connection_lifetime,
     escape_for_header,
 )
-from pannier_sidecar.tasks import TaskGroup
+from pannier_sidecar.tasks import TaskGroup, wait_at_most
 
 Status = grpc.StatusCode
 Reply = TypeVar("Reply")
@@ -49,8 +50,8 @@ _NEXT_ATTEMPT_SECONDS = 0.15
 # What a handler answers when one key trips it up, though the others are fine.
 _ONE_KEYS_FAULT = (Status.INVALID_ARGUMENT, Status.NOT_FOUND, Status.OUT_OF_RANGE)
 _CRASHES = (Status.UNKNOWN, Status.INTERNAL, Status.DATA_LOSS)
-OUTAGES = (Status.UNAVAILABLE, Status.RESOURCE_EXHAUSTED, Status.CANCELLED, *_CRASHES)
-MAX_FAILURE_CHARACTERS = 200
+_OUTAGES = (Status.UNAVAILABLE, Status.RESOURCE_EXHAUSTED, Status.CANCELLED, *_CRASHES)
+_MAX_FAILURE_CHARACTERS = 200
 # The others become UNAVAILABLE. A failure must not look like "not found", so that is not passed on.
 _CODES = {
     Status.INVALID_ARGUMENT: Code.INVALID_ARGUMENT,
@@ -182,6 +183,23 @@ class Channel:
             raise SourceError(Code.UNAVAILABLE, "the origin's reply is not of the method's type")
         return reply
 
+    async def stream(
+        self,
+        method_of: Callable[[grpc.aio.Channel], "grpc.aio.UnaryStreamMultiCallable[Any, Reply]"],
+        request: object,
+        on_reply: Callable[[Reply], Awaitable[None]],
+    ) -> None:
+        """Like `call`, for a stream of replies, and with no timeout."""
+        async with self.use() as raw:
+            call = method_of(raw)(request, metadata=self.metadata())
+            try:
+                async for reply in call:
+                    if reply is None:
+                        raise SourceError(Code.UNAVAILABLE, "a page of the listing is malformed")
+                    await on_reply(reply)
+            finally:
+                call.cancel()
+
     async def close(self) -> None:
         await _channels.release(self._shared)
 
@@ -194,24 +212,31 @@ def translate(error: grpc.aio.AioRpcError, codes: Mapping[int, Code] = LOAD_CODE
     """Keeps only the channel's own details: a handler's may quote anything that it held."""
     status, details = error.code(), error.details() or ""
     if status is Status.UNAVAILABLE and details.startswith(("failed to connect", "errors resolv")):
-        message = f"cannot connect to the origin: {details[:MAX_FAILURE_CHARACTERS]}"
+        message = f"cannot connect to the origin: {details[:_MAX_FAILURE_CHARACTERS]}"
     else:
         message = f"the call to the origin ended with {status.name}"
     pushback = str(dict(iter(error.trailing_metadata() or ())).get("grpc-retry-pushback-ms", ""))
     return SourceError(
         codes.get(status.value[0], Code.UNAVAILABLE),
         message,
-        is_outage=status in OUTAGES,
+        is_outage=status in _OUTAGES,
         is_refused_connection=status is Status.UNAVAILABLE and "Connection refused" in message,
         may_split=status in _CRASHES or status in _ONE_KEYS_FAULT,
         retry_after=float(pushback) / 1000 if pushback.isascii() and pushback.isdigit() else 0,
     )
 
 
+def key_failure(verb: str, failure: Failure, codes: Mapping[int, Code]) -> SourceError:
+    """What the origin says of one key, in a reply that is otherwise fine."""
+    message = f"the origin {verb} the key: {failure.message[:_MAX_FAILURE_CHARACTERS]!r}"
+    is_outage = any(status.value[0] == failure.code for status in _OUTAGES)
+    return SourceError(codes.get(failure.code, Code.UNAVAILABLE), message, is_outage=is_outage)
+
+
 async def _connects(channel: grpc.aio.Channel) -> bool:
     # A channel that is closed meanwhile raises UsageError.
     with suppress(TimeoutError, grpc.aio.UsageError):
-        await asyncio.wait_for(channel.channel_ready(), _CONNECT_SECONDS)
+        await wait_at_most(channel.channel_ready(), _CONNECT_SECONDS)
         return True
     return False
 

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import re
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from pannier_sidecar.config.origin_settings import GrpcMethodOriginSettings
 from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.config.templates import KeyTemplate, fill, placeholders
 from pannier_sidecar.origins.grpc_channel import Channel, Status, is_too_large, translate
-from pannier_sidecar.origins.source import Results, SourceError, largest_value, too_large
+from pannier_sidecar.origins.source import Results, Source, SourceError, largest_value, too_large
 
 # Finds a method's request type, in a descriptor set or by asking the server.
 
@@ -179,9 +179,7 @@ def _find(kind: Descriptor, path: str) -> list[FieldDescriptor]:
 # Calls the method once for each key. The reply is never parsed.
 
 
-class GrpcMethodSource:
-    batch_keys = 1
-
+class GrpcMethodSource(Source):
     def __init__(
         self, settings: GrpcMethodOriginSettings, template: KeyTemplate, limits: LimitSettings
     ) -> None:
@@ -206,9 +204,6 @@ class GrpcMethodSource:
         if len(value) > largest_value(self._limits):
             raise too_large(self._limits)
         return {key: Record(value)}
-
-    def list_keys(self) -> AsyncGenerator[list[str]]:
-        raise SourceError(Code.FAILED_PRECONDITION, "a grpc_method origin does not list its keys")
 
     async def close(self) -> None:
         await self._channel.close()

@@ -1,6 +1,7 @@
 """An origin that implements `pannier.v1.OriginService`."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Final
 
 import grpc
 
@@ -8,25 +9,31 @@ from pannier.v1 import cache_pb2, origin_pb2
 from pannier.v1.origin_pb2_grpc import OriginServiceStub
 from pannier_sidecar.cache.freshness import MAX_TTL
 from pannier_sidecar.cache.model import Code, Record
-from pannier_sidecar.cache.ports import Written
+from pannier_sidecar.cache.ports import OnPage, Written
 from pannier_sidecar.config.origin_settings import GrpcOriginSettings
 from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.origins.grpc_channel import (
     LOAD_CODES,
-    MAX_FAILURE_CHARACTERS,
-    OUTAGES,
     WRITE_CODES,
     Channel,
     Status,
     is_too_large,
+    key_failure,
     translate,
 )
-from pannier_sidecar.origins.source import Results, SourceError, Versions, largest_value, too_large
+from pannier_sidecar.origins.source import (
+    Results,
+    Source,
+    SourceError,
+    Versions,
+    largest_value,
+    too_large,
+)
 
-_FIELD_OVERHEAD_BYTES = 8
+_FIELD_OVERHEAD_BYTES: Final = 8
 
 
-class GrpcSource:
+class GrpcSource(Source):
     def __init__(self, namespace: str, settings: GrpcOriginSettings, limits: LimitSettings) -> None:
         self._namespace = namespace
         self._limits = limits
@@ -61,19 +68,16 @@ class GrpcSource:
             raise _write_failure(error) from None
         return {key: _written(key, reply) for key in records}
 
-    async def list_keys(self) -> AsyncGenerator[list[str]]:
+    async def list_keys(self, on_page: OnPage) -> None:
         request = origin_pb2.ListKeysRequest(namespace=self._namespace)
-        async with self._channel.use() as raw:
-            call = OriginServiceStub(raw).ListKeys(request, metadata=self._channel.metadata())
-            try:
-                async for page in call:
-                    if page is None:
-                        raise SourceError(Code.UNAVAILABLE, "a page of the listing is malformed")
-                    yield list(page.keys)
-            except grpc.aio.AioRpcError as error:
-                raise translate(error) from None
-            finally:
-                call.cancel()
+        try:
+            await self._channel.stream(
+                lambda raw: OriginServiceStub(raw).ListKeys,
+                request,
+                lambda page: on_page(list(page.keys)),
+            )
+        except grpc.aio.AioRpcError as error:
+            raise translate(error) from None
 
     async def close(self) -> None:
         await self._channel.close()
@@ -95,7 +99,7 @@ class GrpcSource:
                 results[key] = found
         for key in reply.failures:
             if key in results:
-                results[key] = _key_failure(reply.failures[key])
+                results[key] = key_failure("could not load", reply.failures[key], LOAD_CODES)
         return results
 
 
@@ -115,10 +119,7 @@ def _encode(record: Record) -> cache_pb2.CacheRecord:
 
 def _written(key: str, reply: origin_pb2.StoreResponse) -> Written | SourceError:
     if key in reply.failures:
-        failure = reply.failures[key]
-        reason = failure.message[:MAX_FAILURE_CHARACTERS]
-        code = WRITE_CODES.get(failure.code, Code.UNAVAILABLE)
-        return SourceError(code, f"the origin did not store the key: {reason!r}")
+        return key_failure("did not store", reply.failures[key], WRITE_CODES)
     if key in reply.versions:
         tags = tuple(reply.tags[key].names) if key in reply.tags else None
         return Written(reply.versions[key], tags)
@@ -132,12 +133,6 @@ def _write_failure(error: grpc.aio.AioRpcError) -> SourceError:
     if error.code() is Status.UNIMPLEMENTED:
         return SourceError(Code.FAILED_PRECONDITION, "the origin does not implement Store")
     failure = translate(error, WRITE_CODES)
-    failure.may_split |= failure.code in (Code.INVALID_ARGUMENT, Code.FAILED_PRECONDITION)
+    if failure.code in (Code.INVALID_ARGUMENT, Code.FAILED_PRECONDITION):
+        failure.may_split = True
     return failure
-
-
-def _key_failure(failure: cache_pb2.Failure) -> SourceError:
-    reason = failure.message[:MAX_FAILURE_CHARACTERS]
-    code = LOAD_CODES.get(failure.code, Code.UNAVAILABLE)
-    is_outage = any(status.value[0] == failure.code for status in OUTAGES)
-    return SourceError(code, f"the origin could not load the key: {reason!r}", is_outage=is_outage)

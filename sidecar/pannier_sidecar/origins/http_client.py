@@ -11,20 +11,21 @@ import os
 import socket
 import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import Context
 from time import monotonic
-from typing import cast
+from typing import Final, cast
 
 from aiohappyeyeballs import AddrInfoType, start_connection
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from pannier_sidecar.cache.model import NEVER, Code
+from pannier_sidecar.config.credentials import OriginTlsSettings
 from pannier_sidecar.origins.http_headers import KNOWN_HEADERS, WRONG_CONNECTION, Headers
 from pannier_sidecar.origins.source import SourceError, connection_lifetime, outage, surprise
 from pannier_sidecar.tasks import TaskGroup
 
-_MALFORMED = "the origin's reply was cut short or malformed"
+_MALFORMED: Final = "the origin's reply was cut short or malformed"
 
 
 class _TurnedAway(Exception):
@@ -33,8 +34,6 @@ class _TurnedAway(Exception):
 
 class Exchange(ABC):
     """A request and its reply. The `on_` methods may refuse the reply by raising SourceError."""
-
-    __slots__ = ("connection", "headers", "is_over", "max_head_bytes", "request", "status")
 
     def __init__(self, request: bytes, max_head_bytes: int) -> None:
         self.request = request
@@ -77,13 +76,12 @@ class Exchange(ABC):
 
 
 class HttpConnection(asyncio.Protocol):
-    def __init__(
-        self, on_idle: Callable[["HttpConnection"], None], send_again: Callable[[Exchange], None]
-    ) -> None:
+    __deletable__ = ("_parser",)
+
+    def __init__(self, pool: "HttpPool") -> None:
         self.is_closed = False
         self.retires_at = monotonic() + connection_lifetime()
-        self._on_idle = on_idle
-        self._send_again = send_again
+        self._pool = pool
         self._transport: asyncio.Transport
         self._parser = HttpResponseParser(self)
         # Servers in the field do both, and neither makes a reply's end ambiguous.
@@ -138,7 +136,7 @@ class HttpConnection(asyncio.Protocol):
         except (HttpParserError, HttpParserUpgrade) as error:
             if isinstance(error.__context__, _TurnedAway):
                 self.close()
-                self._send_again(exchange)
+                self._pool.send_on_new_connection(exchange)
             else:
                 exchange.abort(_refusal(error.__context__))
             return
@@ -163,7 +161,7 @@ class HttpConnection(asyncio.Protocol):
             return
         exchange.connection = None
         if self._may_be_stale:
-            self._send_again(exchange)
+            self._pool.send_on_new_connection(exchange)
         else:
             has_begun = exchange.status or self._overhead_bytes
             exchange.abort(outage(_MALFORMED if has_begun else "the origin closed the connection"))
@@ -213,7 +211,7 @@ class HttpConnection(asyncio.Protocol):
         if self._keeps_alive and not self._transport.get_write_buffer_size():
             self._is_reused = self._may_be_stale = True
             self.resume()
-            self._on_idle(self)
+            self._pool.keep(self)
         else:
             self.close()
         exchange.on_end(None)
@@ -244,18 +242,19 @@ def _refusal(cause: BaseException | None) -> SourceError:
 # A connection closes after between one and two of these seconds with no use.
 IDLE_SECONDS = 5.0
 # Enough for several busy namespaces. One with a higher `max_concurrency` raises it.
-_LEAST_MAX_IDLE = 128
+_LEAST_MAX_IDLE: Final = 128
 _DNS_SECONDS = 10
 # How long a connection waits for a look-up, if there is an earlier answer to go by.
-_DNS_PATIENCE_SECONDS = 0.25
+_DNS_PATIENCE_SECONDS: Final = 0.25
 # RFC 8305: how long one of a host's addresses has before the next is tried as well.
-_NEXT_ADDRESS_DELAY = 0.25
+_NEXT_ADDRESS_DELAY: Final = 0.25
 
 
 class HttpPool:
-    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, host: str, port: int, tls: OriginTlsSettings | None) -> None:
         self.max_idle = _LEAST_MAX_IDLE
-        self._host, self._port, self._tls = host, port, tls
+        self._host, self._port = host, port
+        self._tls = tls.context() if tls else None
         self._loop = asyncio.get_running_loop()
         self._tasks = TaskGroup()
         self._idle: list[HttpConnection] = []
@@ -279,7 +278,7 @@ class HttpPool:
             elif not connection.is_closed:
                 connection.send(exchange)
                 return
-        self._send_on_new_connection(exchange)
+        self.send_on_new_connection(exchange)
 
     async def close(self) -> None:
         """Closes the pool. Exchanges that have a connection may finish."""
@@ -290,9 +289,17 @@ class HttpPool:
             self._idle.pop().close()
         await self._tasks.cancel()
 
-    def _send_on_new_connection(self, exchange: Exchange) -> None:
+    def send_on_new_connection(self, exchange: Exchange) -> None:
         # The connection outlives the request, and must not keep its trace.
         exchange.connection = self._tasks.start(self._connect_for(exchange), Context())
+
+    def keep(self, connection: HttpConnection) -> None:
+        if self._is_closed or len(self._idle) >= self.max_idle:
+            connection.close()
+            return
+        self._idle.append(connection)
+        if self._sweep is None:
+            self._sweep = self._loop.call_later(IDLE_SECONDS, self._close_unused)
 
     async def _connect_for(self, exchange: Exchange) -> None:
         try:
@@ -312,7 +319,7 @@ class HttpPool:
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             _, connection = await self._loop.create_connection(
-                lambda: HttpConnection(self._keep, self._send_on_new_connection),
+                lambda: HttpConnection(self),
                 sock=sock,
                 ssl=self._tls,
                 server_hostname=self._host.rstrip(".") if self._tls else None,
@@ -347,14 +354,6 @@ class HttpPool:
             if error.errno != socket.EAI_AGAIN or not self._last_addresses:
                 raise
         return self._last_addresses
-
-    def _keep(self, connection: HttpConnection) -> None:
-        if self._is_closed or len(self._idle) >= self.max_idle:
-            connection.close()
-            return
-        self._idle.append(connection)
-        if self._sweep is None:
-            self._sweep = self._loop.call_later(IDLE_SECONDS, self._close_unused)
 
     def _close_unused(self) -> None:
         for connection in self._idle[: self._unused]:

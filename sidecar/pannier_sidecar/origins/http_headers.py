@@ -5,21 +5,22 @@ import time
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from pannier_sidecar.cache.model import Code, Record
+from pannier_sidecar.cache.ports import Written
 from pannier_sidecar.origins.source import SourceError, parse_version
 
 Headers = dict[bytes, bytes]
 """By names in lower case. The values of a repeated header are joined by commas."""
 
-KNOWN_HEADERS = frozenset(
+KNOWN_HEADERS: Final = frozenset(
     b"age cache-control cache-tag content-encoding content-length date expires pannier-version "
     b"retry-after transfer-encoding vary".split()
 )
 """A reply's other headers are not kept."""
 
-_UNFIT_FOR_CACHE_TAG = re.compile(r"[,\x00-\x1f\x7f]|^ | $")
+_UNFIT_FOR_CACHE_TAG: Final = re.compile(r"[,\x00-\x1f\x7f]|^ | $")
 
 
 def read_record(value: bytes | None, headers: Headers) -> Record:
@@ -64,17 +65,17 @@ def _version(header: bytes) -> int:
 # as `*`.
 
 
-_DIRECTIVE = re.compile(rb'([^\s,;="]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*)))?')
-_NOT_SHARED = frozenset((b"no-store", b"no-cache", b"private"))
-_NEVER_STALE = frozenset((b"must-revalidate", b"proxy-revalidate", b"s-maxage"))
+_DIRECTIVE: Final = re.compile(rb'([^\s,;="]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*)))?')
+_NOT_SHARED: Final = frozenset((b"no-store", b"no-cache", b"private"))
+_NEVER_STALE: Final = frozenset((b"must-revalidate", b"proxy-revalidate", b"s-maxage"))
 # RFC 9110's three forms. Python's parser alone would take far more, such as two dates joined.
-_DATE = re.compile(
+_DATE: Final = re.compile(
     rb"[a-z]+, \d\d?[ -][a-z]{3}[ -]\d\d(\d\d)? \d\d:\d\d:\d\d GMT"
     rb"|[a-z]{3} [a-z]{3} [ \d]\d \d\d:\d\d:\d\d \d{4}",
     re.IGNORECASE,
 )
 # RFC 9111, section 1.2.2.
-_MAX_SECONDS = 2**31
+_MAX_SECONDS: Final = 2**31
 
 
 class _Directives(NamedTuple):
@@ -158,16 +159,13 @@ def _date(text: bytes) -> float:
 
 
 # A 203 is a 200 that a proxy has transformed.
-OK = (200, 203)
-FOUND = (*OK, 204)
-NOT_FOUND = (404, 410)
-WRITTEN = (*OK, 201, 204)
+OK: Final = (200, 203)
 # The request was not carried out, and another connection may do (RFC 9110, 15.5.9 and 15.5.20).
 # Some servers send a 408 as they close an idle connection, which may cross a request.
-WRONG_CONNECTION = (408, 421)
+WRONG_CONNECTION: Final = (408, 421)
 
-_OVERLOADED = (408, 429)
-_CODES = {
+_OVERLOADED: Final = (408, 429)
+_CODES: Final = {
     **dict.fromkeys((400, 413, 414, 415, 422, 431), Code.INVALID_ARGUMENT),
     **dict.fromkeys((401, 403, 407, 451), Code.PERMISSION_DENIED),
     **dict.fromkeys((202, 206, 408, 421, 423, 425), Code.UNAVAILABLE),
@@ -175,19 +173,32 @@ _CODES = {
 }
 
 
+def loaded(status: int, headers: Headers, body: bytes) -> Record:
+    """What the reply to a GET says. Raises SourceError if that is a failure."""
+    if status in OK or status == 204:
+        return read_record(body, headers)
+    if status in (404, 410):
+        return read_record(None, headers)
+    raise read_failure(status, headers)
+
+
 def read_failure(status: int, headers: Headers) -> SourceError:
     hint = "; redirects are not followed" if 300 <= status < 400 else ""
     return _failure(status, headers, _code(status), f"the origin answered HTTP {status}{hint}")
 
 
-def write_failure(status: int, headers: Headers) -> SourceError:
+def written(status: int, headers: Headers) -> Written:
+    """What the reply to a PUT says. Raises SourceError if that is a failure."""
+    if status in OK or status in (201, 204):
+        stored = read_record(None, headers)
+        return Written(stored.version, stored.tags if b"cache-tag" in headers else None)
     code, message = _code(status), f"the origin answered the PUT with HTTP {status}"
     if status < 400:
         code, message = Code.UNAVAILABLE, f"{message}; only 200, 201, 203 and 204 mean done"
     elif status in (403, 451):
         # These refuse the write itself, so write-behind must not try it for ever.
         code = Code.FAILED_PRECONDITION
-    return _failure(status, headers, code, message)
+    raise _failure(status, headers, code, message)
 
 
 def _code(status: int) -> Code:

@@ -3,39 +3,43 @@
 import asyncio
 import base64
 import codecs
-import ssl
 import zlib
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from functools import partial
 from itertools import islice
 from time import monotonic
+from typing import Final
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 from pydantic import SecretStr
 
 from pannier_sidecar.cache import spans
 from pannier_sidecar.cache.model import Code, Record
-from pannier_sidecar.cache.ports import Written
+from pannier_sidecar.cache.ports import OnPage
 from pannier_sidecar.config.credentials import OriginTlsSettings
 from pannier_sidecar.config.origin_settings import HttpOriginSettings
 from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.config.templates import KeyTemplate, fill, placeholders
 from pannier_sidecar.origins.http_client import Exchange, HttpConnection, HttpPool
 from pannier_sidecar.origins.http_headers import (
-    FOUND,
-    NOT_FOUND,
     OK,
-    WRITTEN,
     Headers,
     limit_lifetime,
+    loaded,
     read_failure,
-    read_record,
     record_headers,
-    write_failure,
+    written,
 )
 from pannier_sidecar.origins.source import (
     Abort,
+    DirectSource,
     Results,
     Shared,
     SourceError,
@@ -50,9 +54,7 @@ from pannier_sidecar.origins.source import (
 _NO_HEADERS: dict[str, str] = {}
 
 
-class HttpSource:
-    batch_keys = write_batch_keys = 1
-
+class HttpSource(DirectSource):
     def __init__(
         self, settings: HttpOriginSettings, template: KeyTemplate, limits: LimitSettings
     ) -> None:
@@ -82,26 +84,23 @@ class HttpSource:
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(len(value))}
         headers |= spans.tracer.headers() | record_headers(record)
         reply, _ = await self._exchange(self._head("PUT", key, headers) + value)
-        if reply.status not in WRITTEN:
-            raise write_failure(reply.status, reply.headers)
-        stored = read_record(None, reply.headers)
-        tags = stored.tags if b"cache-tag" in reply.headers else None
-        return {key: Written(stored.version, tags)}
+        return {key: written(reply.status, reply.headers)}
 
-    async def list_keys(self) -> AsyncGenerator[list[str]]:
+    async def list_keys(self, on_page: OnPage) -> None:
         if not self._listing:
             raise SourceError(Code.FAILED_PRECONDITION, "origin.keys_url is not set")
         exchange = Streamed(self._listing.head("GET", {}, _NO_HEADERS), self._limits)
         self._listing.pool.send(exchange)
         try:
             unfinished = b""
-            async for piece in exchange.pieces():
-                *lines, unfinished = (unfinished + piece).split(b"\n")
-                if len(unfinished) > PIECE_BYTES + 3 * self._limits.settings.max_key_bytes:
-                    message = "a line of the listing is far longer than limits.max_key_bytes"
-                    raise SourceError(Code.RESOURCE_EXHAUSTED, message)
-                yield _decode_keys(lines)
-            yield _decode_keys([unfinished])
+            while (pieces := await exchange.next_pieces()) is not None:
+                for piece in pieces:
+                    *lines, unfinished = (unfinished + piece).split(b"\n")
+                    if len(unfinished) > PIECE_BYTES + 3 * self._limits.settings.max_key_bytes:
+                        message = "a line of the listing is far longer than limits.max_key_bytes"
+                        raise SourceError(Code.RESOURCE_EXHAUSTED, message)
+                    await on_page(_decode_keys(lines))
+            await on_page(_decode_keys([unfinished]))
         finally:
             exchange.abort(None)
 
@@ -146,19 +145,14 @@ class HttpSource:
         on_end(result)
 
     def _record(self, reply: Exchange, body: bytes, began_at: float) -> Record:
-        if reply.status in FOUND:
-            record = read_record(body, reply.headers)
-        elif reply.status in NOT_FOUND:
-            record = read_record(None, reply.headers)
-        else:
-            raise read_failure(reply.status, reply.headers)
+        record = loaded(reply.status, reply.headers, body)
         if self._respects_lifetimes:
             limit_lifetime(record, reply.headers, monotonic() - began_at)
         return record
 
 
 def _decode_keys(lines: list[bytes]) -> list[str]:
-    keys = (line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r") for line in lines)
+    keys = [line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r") for line in lines]
     return [unquote(key) for key in keys if key]
 
 
@@ -198,12 +192,10 @@ class Endpoint:
             {name: text for name, text in headers.items() if placeholders(text)}
         )
 
-        tls = (
-            (origin.tls or OriginTlsSettings.model_construct()) if parts.scheme == "https" else None
-        )
-        self.pool = _pools.acquire(
-            (host, port, tls and tls.read_files()), lambda: HttpPool(host, port, _context(tls))
-        )
+        is_secure = parts.scheme == "https"
+        tls = (origin.tls or OriginTlsSettings.model_construct()) if is_secure else None
+        identity = host, port, tls and tls.read_files()
+        self.pool = _pools.acquire(identity, lambda: HttpPool(host, port, tls))
         self.pool.max_idle = max(self.pool.max_idle, origin.max_concurrency)
 
     def head(self, method: str, parts: Mapping[str, str], more: Mapping[str, str]) -> bytes:
@@ -229,15 +221,11 @@ def _lines(headers: Mapping[str, str]) -> str:
     return "".join(f"{name}: {text}\r\n" for name, text in headers.items())
 
 
-def _context(tls: OriginTlsSettings | None) -> ssl.SSLContext | None:
-    return None if tls is None else tls.context()
-
-
 # The two ways to read a reply: whole, for a value, and as a stream, for a listing.
 
 
-_OTHER_HEADER_BYTES = 64 * 1024
-_OVERSIZED_AT_ONCE = 4
+_OTHER_HEADER_BYTES: Final = 64 * 1024
+_OVERSIZED_AT_ONCE: Final = 4
 
 
 class ReplyLimits:
@@ -267,15 +255,13 @@ class ReplyLimits:
 class Buffered(Exchange):
     """Keeps the body of a 200, 201 or 203. Any other body is read only to reach its end."""
 
-    __slots__ = ("_body", "_decoder", "_is_kept", "_limits", "_on_reply")
-
     def __init__(
         self,
         request: bytes,
         limits: ReplyLimits,
         on_reply: Callable[[Exchange, bytes | SourceError], None],
     ) -> None:
-        Exchange.__init__(self, request, limits.head_bytes)
+        super().__init__(request, limits.head_bytes)
         self._limits = limits
         self._on_reply = on_reply
         self._body: bytes | bytearray = b""
@@ -283,7 +269,7 @@ class Buffered(Exchange):
         self._is_kept = False
 
     def on_head(self) -> None:
-        if self.status in (*OK, 201):
+        if self.status in OK or self.status == 201:
             self._is_kept = True
             if b"content-encoding" in self.headers:
                 self._decoder = decoder_for(self.headers)
@@ -331,7 +317,7 @@ class Buffered(Exchange):
 
 
 class Streamed(Exchange):
-    """Reads from its socket only as fast as `pieces` is consumed."""
+    """Reads from its socket only as fast as its pieces are taken."""
 
     def __init__(self, request: bytes, limits: ReplyLimits) -> None:
         super().__init__(request, limits.head_bytes)
@@ -349,7 +335,7 @@ class Streamed(Exchange):
         self._decoder = decoder_for(self.headers)
 
     def on_body(self, data: bytes) -> None:
-        self._arrived.extend(data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES))
+        self._arrived += [data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES)]
         self._changed.set()
         _connection_of(self).pause()
 
@@ -357,13 +343,12 @@ class Streamed(Exchange):
         self._error = error
         self._changed.set()
 
-    async def pieces(self) -> AsyncIterator[bytes]:
+    async def next_pieces(self) -> Iterable[bytes] | None:
+        """More of the body, or None at its end."""
         while self._error is None and (self._arrived or not self.is_over):
             if self._arrived:
                 data = self._arrived.popleft()
-                for piece in self._decoder.feed(data) if self._decoder else (data,):
-                    yield piece
-                continue
+                return self._decoder.feed(data) if self._decoder else [data]
             if isinstance(self.connection, HttpConnection):
                 self.connection.resume()
             self._changed.clear()
@@ -372,6 +357,7 @@ class Streamed(Exchange):
             raise self._error
         if self._decoder is not None:
             self._decoder.finish(is_framed=True)
+        return None
 
 
 def _connection_of(exchange: Exchange) -> HttpConnection:
@@ -382,8 +368,8 @@ def _connection_of(exchange: Exchange) -> HttpConnection:
 # Undoes a body's Content-Encoding, in pieces of bounded size.
 
 
-PIECE_BYTES = 32 * 1024
-_GZIP = 16 + zlib.MAX_WBITS
+PIECE_BYTES: Final = 32 * 1024
+_GZIP: Final = 16 + zlib.MAX_WBITS
 
 
 class Decoder:

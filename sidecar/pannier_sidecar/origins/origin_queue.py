@@ -7,66 +7,104 @@ and so is one that would wait past TARGET_DELAY while the origin is overloaded.
 Background loads and writes each have a line of their own, bounded only in length and in time.
 """
 
-from asyncio import Future
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import asyncio
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import copy_context
 from itertools import chain, islice
 from math import exp, inf
-from typing import TypeVar
+from typing import Any, Final, Literal
 
-from pannier_sidecar.cache.model import CacheError
-from pannier_sidecar.cache.ports import Load
+from pannier_sidecar.cache.model import CacheError, Code, Record
+from pannier_sidecar.cache.ports import Load, Written
 from pannier_sidecar.config.origin_settings import CommonOriginSettings
-from pannier_sidecar.origins.origin_calls import Cause
 
 # The seconds of work that wait during an overload: enough to keep the origin busy.
-TARGET_DELAY = 0.25
+TARGET_DELAY: Final = 0.25
 # What an expected wait is multiplied by. Admission errs toward refusing, so that those admitted
 # are in time. A burst that was admitted is cut only where it is far from fitting.
-_CAUTIOUS, _HOPEFUL = 1.25, 0.5
+_CAUTIOUS: Final = 1.25
+_HOPEFUL: Final = 0.5
 # Replies vary, so a load needs time for a usual one and as much again, up to these seconds.
-_MAX_SLACK = 0.25
+_MAX_SLACK: Final = 0.25
+# The most in one batch of writes. Well within the 4 MiB that a stock gRPC server accepts.
+_BATCH_BYTES: Final = 1024 * 1024
 
-T = TypeVar("T", bound="Waiter")
+Cause = Literal["queue_full", "queue_timeout", "deadline", "overload", "retry_after", "breaker"]
 Line = OrderedDict[Load, None]
 
 
-def first_of(line: OrderedDict[T, None]) -> T:
+def first_of(line: Line) -> Load:
     return next(iter(line))
 
 
-@dataclass(slots=True, eq=False)
-class WriteTurn:
-    """The place in the queue of one request that writes."""
+class Put(Load):
+    """One write of one key. It is queued, batched, split and shed as a background load is."""
 
-    queued_at: float
-    outcome: Future[CacheError | None] = field(default_factory=Future)
-
-    def end(self, refusal: CacheError | None) -> None:
-        """Lets the request go, or refuses it. Its caller may have just been cancelled."""
-        if not self.outcome.done():
-            self.outcome.set_result(refusal)
+    def __init__(self, key: str, record: Record, call: "WriteCall") -> None:
+        super().__init__(key, call.end, is_background=True, trace=call.trace)
+        self.record = record
+        self.call = call
 
 
-Waiter = Load | WriteTurn
+class WriteCall:
+    """One caller's writes. Only a few are submitted at a time, so no read waits behind them all."""
+
+    def __init__(
+        self,
+        records: Mapping[str, Record],
+        submit: Callable[[Sequence[Load]], None],
+        max_timeouts: int,
+    ) -> None:
+        self.unsent = deque(records.items())
+        self.submitted: set[Load] = set()
+        self.results: dict[str, Written | CacheError] = {}
+        self.ended = asyncio.Event()
+        self._submit = submit
+        self.trace = copy_context()
+        self._max_timeouts = max_timeouts
+        self._timeouts: set[CacheError] = set()
+        """One error for each request that has timed out since the last success."""
+
+    def submit_next(self, count: int) -> None:
+        while self.unsent and count:
+            key, record = self.unsent.popleft()
+            if len(self._timeouts) >= self._max_timeouts:
+                message = "not sent: the origin has stopped answering"
+                self.results[key] = CacheError(Code.UNAVAILABLE, message)
+                continue
+            put = Put(key, record, self)
+            self.submitted.add(put)
+            self._submit([put])
+            count -= 1
+        if not self.submitted:
+            self.ended.set()
+
+    def end(self, put: Load, result: Any) -> None:
+        self.submitted.discard(put)
+        self.results[put.key] = result
+        if not isinstance(result, CacheError):
+            self._timeouts.clear()
+        elif result.code is Code.DEADLINE_EXCEEDED:
+            self._timeouts.add(result)
+        self.submit_next(1)
 
 
 class OriginQueue:
     """Its length, its iteration and `take_all` cover only loads, which the breaker may refuse."""
 
     def __init__(
-        self, settings: CommonOriginSettings, shed: Callable[[Sequence[Waiter], Cause], None]
+        self, settings: CommonOriginSettings, shed: Callable[[Sequence[Load], Cause], None]
     ) -> None:
         self.live = Line()
         self.background = Line()
-        self.writes = OrderedDict[WriteTurn, None]()
+        self.writes = Line()
         self.is_gathering = False
         """The live loads wait to fill a batch or for a probe, not for a slow origin."""
         self._max_queued = settings.max_queued
         self._timeout = settings.queue_timeout
         self._shed = shed
-        self._refused: defaultdict[Cause, list[Waiter]] = defaultdict(list)
+        self._refused: defaultdict[Cause, list[Load]] = defaultdict(list)
         """What `trim` is yet to hand to `shed`, all at once."""
         self._saturation = Saturation()
         self._arrived = 0
@@ -86,7 +124,7 @@ class OriginQueue:
         may_pass = live and not self._saturation.is_outpaced
         hurried_before = (now + next(reversed(live)).deadline) / 2 if may_pass else -inf
         for load in loads:
-            line = self.background if load.is_background else live
+            line = self._line_of(load)
             if len(line) >= self._max_queued:
                 excess.append(load)
                 continue
@@ -104,12 +142,6 @@ class OriginQueue:
         if excess:
             self._shed(excess, "queue_full")
 
-    def add_write(self, turn: WriteTurn) -> None:
-        if len(self.writes) >= self._max_queued:
-            self._shed([turn], "queue_full")
-        else:
-            self.writes[turn] = None
-
     def promote(self, load: Load, now: float) -> None:
         load.is_background = False
         if self.background.pop(load, self) is None:
@@ -117,13 +149,13 @@ class OriginQueue:
             self.live[load] = None
 
     def put_back(self, load: Load) -> None:
-        line = self.background if load.is_background else self.live
+        line = self._line_of(load)
         line[load] = None
         line.move_to_end(load, last=False)
 
     def discard(self, load: Load) -> bool:
         """Takes a load out of the queue. Returns whether it was waiting here."""
-        return self.live.pop(load, self) is None or self.background.pop(load, self) is None
+        return self._line_of(load).pop(load, self) is None
 
     def take(self, line: Line, count: int) -> list[Load]:
         if count >= len(line):
@@ -136,6 +168,18 @@ class OriginQueue:
         if line is self.live:
             self._saturation.started += len(loads)
         return loads
+
+    def take_writes(self, max_keys: int) -> list[Load]:
+        """Takes the next batch of writes. They are all one caller's, who may give them up."""
+        first, count, batch_bytes = first_of(self.writes), 0, 0
+        for put in islice(self.writes, min(max_keys, first.max_batch_keys)):
+            assert isinstance(put, Put) and isinstance(first, Put)
+            record = put.record
+            batch_bytes += len(put.key) + len(record.value or b"") + sum(map(len, record.tags))
+            if count and (put.call is not first.call or batch_bytes > _BATCH_BYTES):
+                break
+            count += 1
+        return self.take(self.writes, count)
 
     def take_all(self) -> list[Load]:
         loads = list(self)
@@ -181,11 +225,16 @@ class OriginQueue:
             self._expire(self.writes, now),
         )
         while self._refused:
-            cause, waiters = self._refused.popitem()
-            self._shed(waiters, cause)
+            cause, loads = self._refused.popitem()
+            self._shed(loads, cause)
         return next_at
 
-    def _expire(self, line: OrderedDict[T, None], now: float) -> float:
+    def _line_of(self, load: Load) -> Line:
+        if not load.is_background:
+            return self.live
+        return self.writes if isinstance(load, Put) else self.background
+
+    def _expire(self, line: Line, now: float) -> float:
         """Refuses what has waited for `queue_timeout`. Returns when the next will have."""
         while line:
             if now < (expires_at := first_of(line).queued_at + self._timeout):
@@ -210,10 +259,10 @@ class OriginQueue:
             del live[load]
             self._arrived -= 1
 
-    def _refuse(self, waiter: Waiter, cause: Cause, now: float) -> None:
-        if isinstance(waiter, Load):
+    def _refuse(self, load: Load, cause: Cause, now: float) -> None:
+        if not isinstance(load, Put):
             self._saturation.shed_at = now
-        self._refused[cause].append(waiter)
+        self._refused[cause].append(load)
 
 
 # Tells a burst from an overload, and measures how fast the origin works a queue off.
@@ -227,15 +276,18 @@ class OriginQueue:
 
 # A standing queue is looked at in intervals of between these seconds. A slow origin's are the
 # longer, so that it takes enough keys in each to be compared with the arrivals.
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL, _KEYS_PER_INTERVAL = 0.25, 1, 8
+_SHORTEST_INTERVAL: Final = 0.25
+_LONGEST_INTERVAL: Final = 1
+_KEYS_PER_INTERVAL: Final = 8
 # Callers outpace the origin when they arrive at this multiple of its rate.
-_OUTPACING = 1.2
+_OUTPACING: Final = 1.2
 # Seconds of being outpaced: after the first the rate is trusted, after the second it is overload.
-_OUTPACED_UNTIL_MEASURED, _OUTPACED_UNTIL_OVERLOADED = 1, 2
+_OUTPACED_UNTIL_MEASURED: Final = 1
+_OUTPACED_UNTIL_OVERLOADED: Final = 2
 # An interval that is not outpaced takes a second off that count, so two end an overload.
-_MOST_OUTPACED = 3
+_MOST_OUTPACED: Final = 3
 # A burst is left alone for this many seconds, which covers a slow start.
-_STANDING_UNTIL_MEASURED = 2
+_STANDING_UNTIL_MEASURED: Final = 2
 
 
 class Saturation:
@@ -261,8 +313,8 @@ class Saturation:
     def begin(self, now: float, keys_under_way: int) -> None:
         """Starts measuring a queue that has just formed."""
         self._began_at = now
-        self._outpaced_for = 0
-        self._keys, self._seconds = max(keys_under_way, 1), 0
+        self._outpaced_for = 0.0
+        self._keys, self._seconds = max(keys_under_way, 1.0), 0.0
         self._begin_interval(now, 0)
 
     def look(self, now: float, latency: float) -> None:

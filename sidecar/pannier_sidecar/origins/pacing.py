@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Mapping
 from math import inf
+from typing import Final
 
 from pannier_sidecar.cache.model import NEVER
 from pannier_sidecar.cache.ports import SharedRate
@@ -18,13 +19,14 @@ from pannier_sidecar.rate_limiter import RateLimiter
 # origin that is simply slow.
 
 # A few slow keys must not be able to take every slot.
-_FLOOR = 4
+_FLOOR: Final = 4
 # A reply that takes this share of another's time is about as slow.
-_ALIKE = 0.8
+_ALIKE: Final = 0.8
 # A new sample's weight in a moving average.
-_WEIGHT = 0.2
+_WEIGHT: Final = 0.2
 # Multiples of the baseline. The limit grows below the first, and may fall above the second.
-_UNQUEUED, _QUEUED = 1.5, 2
+_UNQUEUED: Final = 1.5
+_QUEUED: Final = 2
 
 
 class ConcurrencyLimit:
@@ -76,7 +78,7 @@ class ConcurrencyLimit:
 
 
 # Timers fire late. Requests may catch up by this many seconds, so that a high rate is reached.
-_CATCH_UP = 0.02
+_CATCH_UP: Final = 0.02
 
 
 class Throttle:
@@ -120,45 +122,49 @@ class Throttle:
 # Obeys an origin that says when to ask again: HTTP's `Retry-After`, and gRPC's pushback.
 #
 # The key is held back at once. All keys are once two have drawn such a reply with no success
-# between them, so that one broken key cannot lock the others out.
+# between them, so that one broken key cannot lock the others out. Loads and writes are held back
+# separately, so that an origin that refuses only writes is still read.
 
 
 # A mistaken date must not close the origin until the sidecar restarts.
-MAX_SECONDS = 300
-_MAX_KEYS = 1024
+MAX_SECONDS: Final = 300
+_MAX_KEYS: Final = 1024
+# No real key is empty.
+ALL_KEYS: Final = ""
 
 
 class Pushback:
     def __init__(self) -> None:
         self.any_until = NEVER
-        self.all_until = NEVER
-        self._until: dict[str, float] = {}
-        self._last_key: str | None = None
+        # Both are by whether the requests write.
+        self._until: dict[bool, dict[str, float]] = {False: {}, True: {}}
+        self._last_key: dict[bool, str] = {}
 
-    def holds(self, key: str, now: float) -> bool:
-        return now < self.all_until or now < self._until.get(key, NEVER)
+    def holds(self, key: str, is_write: bool, now: float) -> bool:
+        until = self._until[is_write]
+        return now < self.any_until and now < max(until.get(ALL_KEYS, NEVER), until.get(key, NEVER))
 
-    def observe(self, results: Mapping[str, object], now: float) -> None:
+    def observe(self, results: Mapping[str, object], is_write: bool, now: float) -> None:
         """Takes one request's results. A request is pushed back as a whole, or not at all."""
         key, result = next(iter(results.items()))
         if not isinstance(result, SourceError):
-            self._last_key = None
+            self._last_key.pop(is_write, None)
         elif result.retry_after > 0:
-            until = now + min(result.retry_after, MAX_SECONDS)
-            if now >= self.any_until:
-                self._until.clear()
-            if self._last_key not in (None, key) or len(self._until) >= _MAX_KEYS:
-                self.all_until = max(self.all_until, until)
+            until, held = now + min(result.retry_after, MAX_SECONDS), self._until[is_write]
+            if now >= max(held.values(), default=NEVER):
+                held.clear()
+            if self._last_key.get(is_write, key) != key or len(held) >= _MAX_KEYS:
+                held[ALL_KEYS] = max(held.get(ALL_KEYS, NEVER), until)
             else:
-                self._until.update(dict.fromkeys(results, until))
-            self.any_until, self._last_key = max(self.any_until, until), key
+                held.update(dict.fromkeys(results, until))
+            self.any_until, self._last_key[is_write] = max(self.any_until, until), key
 
 
 # One timer that stands for many deadlines.
 
 
 # uvloop's clock and timers count whole milliseconds.
-_RESOLUTION = 0.001
+_RESOLUTION: Final = 0.001
 
 
 class Alarm:

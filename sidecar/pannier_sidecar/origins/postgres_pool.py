@@ -12,6 +12,7 @@ import ssl
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import ClassVar
@@ -265,11 +266,10 @@ _IDLE_SECONDS = 60
 _WORKER_CONNECTIONS = 4
 
 
+@dataclass(eq=False)
 class Borrower:
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.held = 0
-        self.slots = asyncio.Semaphore(limit)
+    limit: int
+    held: int = 0
 
 
 class PostgresPool:
@@ -344,8 +344,7 @@ class PostgresPool:
         self._give_back(connection, borrower)
 
     async def _take_turn(self, borrower: Borrower) -> None:
-        await borrower.slots.acquire()
-        if borrower.held < self._left():
+        if self._has_room_for(borrower):
             self._grant(borrower)
             return
         turn = self._loop.create_future()
@@ -355,12 +354,11 @@ class PostgresPool:
         except asyncio.CancelledError:
             if self._waiting.pop(turn, None) is None:
                 self._end_turn(borrower)
-            else:
-                borrower.slots.release()
             raise
 
-    def _left(self) -> int:
-        return max(_LEAST_SIZE, 2 * max(self._limits, default=0)) - self._held
+    def _has_room_for(self, borrower: Borrower) -> bool:
+        left = max(_LEAST_SIZE, 2 * max(self._limits, default=0)) - self._held
+        return borrower.held < min(borrower.limit, left)
 
     def _grant(self, borrower: Borrower) -> None:
         borrower.held += 1
@@ -369,12 +367,9 @@ class PostgresPool:
     def _end_turn(self, borrower: Borrower) -> None:
         borrower.held -= 1
         self._held -= 1
-        borrower.slots.release()
         # Those who hold the fewest go first, and among them the one that has waited longest.
         for turn, waiter in sorted(self._waiting.items(), key=lambda each: each[1].held):
-            if not (left := self._left()):
-                return
-            if waiter.held < left and not turn.cancelled():
+            if self._has_room_for(waiter) and not turn.cancelled():
                 self._grant(self._waiting.pop(turn))
                 turn.set_result(None)
 

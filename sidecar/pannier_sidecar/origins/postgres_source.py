@@ -1,23 +1,30 @@
 """Runs the user's statements. Each is prepared anew, so its types follow a migration at once."""
 
 import re
-from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final
 from uuid import UUID
 
 from asyncpg import Connection
 from asyncpg.prepared_stmt import PreparedStatement
 
 from pannier_sidecar.cache.model import Code, Record
-from pannier_sidecar.cache.ports import Written
+from pannier_sidecar.cache.ports import OnPage, Written
 from pannier_sidecar.config.origin_settings import PostgresOriginSettings
 from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.origins.postgres_pool import Borrower, PostgresPool, own_errors
-from pannier_sidecar.origins.source import Results, SourceError, Versions, largest_value, too_large
+from pannier_sidecar.origins.source import (
+    Results,
+    Source,
+    SourceError,
+    Versions,
+    largest_value,
+    too_large,
+)
 
-_LISTING_PAGE_KEYS = 2000
+_LISTING_PAGE_KEYS: Final = 2000
 
 
 # What the user's statements must take and return, and how keys become their parameters.
@@ -25,17 +32,17 @@ _LISTING_PAGE_KEYS = 2000
 
 Row = Mapping[str, Any]
 
-_INTEGER_BOUNDS = {"int2": 2**15, "int4": 2**31, "int8": 2**63}
-_TEXTS = ("text", "varchar", "bpchar", "name")
+_INTEGER_BOUNDS: Final = {"int2": 2**15, "int4": 2**31, "int8": 2**63}
+_TEXTS: Final = ("text", "varchar", "bpchar", "name")
 _TYPES: Mapping[str, Sequence[str]] = {
     "key": (*_TEXTS, *_INTEGER_BOUNDS, "uuid"),
     "value": ("bytea", *_TEXTS, "json", "jsonb"),
     "version": tuple(_INTEGER_BOUNDS),
     "tags": ("text[]", "varchar[]"),
 }
-_INTEGER = re.compile(r"[+-]?[0-9]{1,64}")
-_UUID = re.compile(r"(?:-?[0-9a-fA-F]{4}){8}")
-_PRINTED_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_INTEGER: Final = re.compile(r"[+-]?[0-9]{1,64}")
+_UUID: Final = re.compile(r"(?:-?[0-9a-fA-F]{4}){8}")
+_PRINTED_UUID: Final = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Shape:
@@ -131,7 +138,7 @@ def _name(kind: Any) -> str:
     return f"{name[1:]}[]" if name.startswith("_") else name
 
 
-class PostgresSource:
+class PostgresSource(Source):
     def __init__(self, settings: PostgresOriginSettings, limits: LimitSettings) -> None:
         self.batch_keys = self.write_batch_keys = settings.max_batch_keys
         self._settings = settings
@@ -190,7 +197,7 @@ class PostgresSource:
             no_row = shape.wrong("returned another key than $1, and may have written that row")
         return {key: results.get(key, no_row) for key in records}
 
-    async def list_keys(self) -> AsyncGenerator[list[str]]:
+    async def list_keys(self, on_page: OnPage) -> None:
         if self._settings.keys_query is None:
             raise SourceError(Code.FAILED_PRECONDITION, "origin.keys_query is not set")
         pool, timeout = self._pool, self._settings.timeout
@@ -201,7 +208,7 @@ class PostgresSource:
                 shape.check_columns(("key",))
                 cursor = await statement.cursor()
                 while rows := await cursor.fetch(_LISTING_PAGE_KEYS):
-                    yield shape.keys_of([row for row in rows if row["key"] is not None])
+                    await on_page(shape.keys_of([row for row in rows if row["key"] is not None]))
 
     async def close(self) -> None:
         if not self._is_closed:

@@ -2,18 +2,19 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.cache.ports import Load, Origin, Unavailable, load_one
+from pannier_sidecar.cache.ports import Load, OnPage, Origin, Unavailable, load_one
 from pannier_sidecar.config.origin_settings import RedisOriginSettings
 from pannier_sidecar.config.settings import LimitSettings
 from pannier_sidecar.config.templates import KeyTemplate, fill
 from pannier_sidecar.origins.layered import LayeredOrigin
 from pannier_sidecar.origins.source import (
     Results,
+    Source,
     SourceError,
     largest_value,
     parse_version,
@@ -26,7 +27,7 @@ Read = Callable[[str, int], Awaitable[Record | None]]
 _AWAY_OR_BUSY = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.RESOURCE_EXHAUSTED)
 
 
-class RedisSource:
+class RedisSource(Source):
     def __init__(
         self,
         read: Read,
@@ -43,9 +44,6 @@ class RedisSource:
 
     async def fetch(self, keys: Sequence[str]) -> Results:
         return dict(zip(keys, await asyncio.gather(*map(self._fetch_one, keys)), strict=True))
-
-    def list_keys(self) -> AsyncGenerator[list[str]]:
-        raise SourceError(Code.FAILED_PRECONDITION, "a redis origin does not list its keys")
 
     async def close(self) -> None:
         """Does nothing. The connections are the fleet's."""
@@ -83,8 +81,8 @@ class WithFallback(LayeredOrigin):
         super().__init__(fallback)
         self._redis = redis
 
-    def list_keys(self) -> AsyncIterator[list[str]]:
-        return self._origin.list_keys()
+    async def list_keys(self, on_page: OnPage) -> None:
+        await self._origin.list_keys(on_page)
 
     async def _read_layer(self, load: Load) -> Record | None:
         try:

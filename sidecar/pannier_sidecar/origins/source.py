@@ -7,20 +7,23 @@ import asyncio
 import random
 import re
 import string
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Hashable, Mapping, Sequence
-from typing import Generic, Protocol, TypeVar, runtime_checkable
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Final, Generic, Protocol, TypeVar
 from urllib.parse import quote
 
+from mypy_extensions import mypyc_attr
+
 from pannier_sidecar.cache.model import CacheError, Code, Record
-from pannier_sidecar.cache.ports import Written
+from pannier_sidecar.cache.ports import OnPage, Written
 from pannier_sidecar.config.settings import LimitSettings
 
 # What a Get reply needs beside its value.
-ENVELOPE_BYTES = 256
-_MAX_VERSION = 2**64 - 1
+ENVELOPE_BYTES: Final = 256
+_MAX_VERSION: Final = 2**64 - 1
 # A name is looked up only for a new connection, so a busy one would keep its address for ever.
-MAX_CONNECTION_SECONDS = 60
+MAX_CONNECTION_SECONDS = 60.0
 
 Results = Mapping[str, "Record | SourceError"]
 Versions = Mapping[str, "Written | SourceError"]
@@ -54,36 +57,38 @@ Abort = Callable[[SourceError | None], None]
 """Gives a request up. It ends at once with the error, or with None in silence."""
 
 
-class Source(Protocol):
-    batch_keys: int
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Source(ABC):
+    batch_keys = 1
     """The most keys that the next request should carry."""
+    write_batch_keys = 1
 
+    @abstractmethod
     async def fetch(self, keys: Sequence[str]) -> Results:
         """Makes one request for distinct keys. Returns a result for each, or raises SourceError."""
-
-    def list_keys(self) -> AsyncGenerator[list[str]]:
-        """Every key, in pages. Raises SourceError unless the listing is whole."""
-
-    async def close(self) -> None: ...
-
-
-@runtime_checkable
-class DirectSource(Protocol):
-    """A source of single keys that can spare a load the cost of a task."""
-
-    def start(self, key: str, on_end: Callable[[Record | SourceError], None]) -> Abort:
-        """Makes one request. `on_end` is called once, and not from inside this call."""
-
-
-@runtime_checkable
-class WritableSource(Protocol):
-    write_batch_keys: int
 
     async def store(self, records: Mapping[str, Record]) -> Versions:
         """Makes one request. Returns a result for each key, or raises SourceError.
 
         INVALID_ARGUMENT and FAILED_PRECONDITION mean that the origin refused the write.
         """
+        raise SourceError(Code.FAILED_PRECONDITION, "the origin is read-only")
+
+    async def list_keys(self, on_page: OnPage) -> None:
+        """Hands over every key. Raises SourceError unless the listing is whole."""
+        raise SourceError(Code.FAILED_PRECONDITION, "this type of origin does not list its keys")
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class DirectSource(Source):
+    """A source of single keys that can spare a load the cost of a task."""
+
+    @abstractmethod
+    def start(self, key: str, on_end: Callable[[Record | SourceError], None]) -> Abort:
+        """Makes one request. `on_end` is called once, and not from inside this call."""
 
 
 def connection_lifetime() -> float:
@@ -155,8 +160,8 @@ class Shared(Generic[T]):
 
 
 # Left out: the escape itself, and what quotes or separates the items of a header.
-_SAFE_IN_HEADER = " " + "".join(sorted(set(string.punctuation) - set('%,;"\\')))
-_is_plain = re.compile(r"[A-Za-z0-9_-]+").fullmatch
+_SAFE_IN_HEADER: Final = " " + "".join(sorted(set(string.punctuation) - set('%,;"\\')))
+_is_plain: Final = re.compile(r"[A-Za-z0-9_-]+").fullmatch
 
 
 def escape_for_url(part: str) -> str:

@@ -4,13 +4,15 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Final
+from zlib import crc32
 
 from google.protobuf.message import DecodeError
 
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.callers import BatchCall
 from pannier_sidecar.cache.flight import Call
-from pannier_sidecar.cache.model import NEVER, Answer, ReadOptions
+from pannier_sidecar.cache.model import NEVER, Answer, Entry, ReadOptions
 from pannier_sidecar.cache.namespace import Cache, Namespace
 from pannier_sidecar.cache.ports import Fleet
 from pannier_sidecar.cache.store import Store
@@ -20,19 +22,19 @@ from pannier_sidecar.rpc.reuse import Grants
 from pannier_sidecar.rpc.transport import PREFIX_BYTES, Responder, frame
 from pannier_sidecar.tasks import TaskGroup
 
-_parse_get = pb.GetRequest.FromString
-_PLAIN = ReadOptions()
+_parse_get: Final = pb.GetRequest.FromString
+_PLAIN: Final = ReadOptions()
 # A longer value is not copied on its way into a GetMany's reply.
-_COPIED_BYTES = 2048
+_COPIED_BYTES: Final = 2048
+MAX_UNDECODABLE_PER_KEY: Final = 4
 
 Results = list[bytes | memoryview]
 Grant = Callable[[Store, str, bytes], bytes]
 """Gives the bytes that let a near cache reuse a key's reply."""
-# So that each length is one byte, and a namespace has only so many heads.
-_SHORT_BYTES = 128
-# After the prefix: the namespace's field number and length, itself, and the same two for the key.
-_NAMESPACE_LENGTH_AT = PREFIX_BYTES + 1
-_HEAD_BYTES = PREFIX_BYTES + 4
+# How GetRequest's first two fields begin, and the longest length that protobuf writes in one byte.
+_NAMESPACE_TAG: Final = 0x0A
+_KEY_TAG: Final = 0x12
+ONE_BYTE_LENGTH: Final = 127
 
 
 class Reads:
@@ -45,35 +47,52 @@ class Reads:
         self._ready = ready
         self._grants = grants
         self._tasks = TaskGroup()
-        self._plain_gets = PlainGets()
+        self._max_key_bytes = self._limits.max_key_bytes
         self._parse_and_get = direct_handler(pb.GetRequest, self.get)
 
     def hit(self, framed: bytes, now: float) -> bytes | None:
         """The reply to a Get that is a plain L1 hit. Any other goes on to `get`."""
-        if (plain := self._plain_gets.split(framed)) is not None:
-            namespace = self._namespaces.get(plain[0])
-            return None if namespace is None else namespace.hit(plain[1], now)
+        if key_at := plain_key_at(framed, PREFIX_BYTES, len(framed)):
+            return self._plain_hit(framed, PREFIX_BYTES, key_at, len(framed), now)
         try:
             request = _parse_get(framed[PREFIX_BYTES:])
         except DecodeError:
             return None
-        if not request.want_reuse and request.namespace in self._namespaces:
-            self._plain_gets.learn(framed, request.namespace, request.key)
         return self.hit_for(request, now)
 
+    def hit_in(self, data: bytes, start: int, end: int, now: float) -> bytes | None:
+        """Like `hit`, for a request inside other data. It answers only the usual Get."""
+        key_at = plain_key_at(data, start, end)
+        return self._plain_hit(data, start, key_at, end, now) if key_at else None
+
+    def _plain_hit(
+        self, data: bytes, start: int, key_at: int, end: int, now: float
+    ) -> bytes | None:
+        try:
+            name, key = data[start + 2 : key_at - 2].decode(), data[key_at:end].decode()
+        except UnicodeDecodeError:
+            return None
+        namespace = self._namespaces.get(name)
+        return None if namespace is None else namespace.hit(key, now)
+
     def get_framed(self, framed: bytes, now: float, responder: Responder) -> None:
-        needs_no_check = self._ready.is_set() and len(framed) <= self._limits.max_key_bytes
-        plain = self._plain_gets.split(framed) if needs_no_check else None
-        if plain is None or (namespace := self._namespaces.get(plain[0])) is None:
-            self._parse_and_get(framed, now, responder)
+        needs_no_check = (
+            len(framed) <= self._max_key_bytes and framed.isascii() and self._ready.is_set()
+        )
+        key_at = plain_key_at(framed, PREFIX_BYTES, len(framed)) if needs_no_check else 0
+        if key_at and (
+            namespace := self._namespaces.get(framed[PREFIX_BYTES + 2 : key_at - 2].decode())
+        ):
+            self._get(namespace, framed[key_at:].decode(), None, responder, _PLAIN, now)
         else:
-            self._get(namespace, plain[1], None, responder, _PLAIN, now)
+            self._parse_and_get(framed, now, responder)
 
     def hit_for(self, request: pb.GetRequest, now: float) -> bytes | None:
         namespace = self._namespaces.get(request.namespace)
         if namespace is None or request.consistency_token or request.no_admit:
             return None
-        reply = None if request.required_tag else namespace.hit(request.key, now)
+        is_choosy = request.required_tag or request.undecodable
+        reply = None if is_choosy else namespace.hit(request.key, now)
         if reply is None or not request.want_reuse:
             return reply
         store, near_hits = namespace.store, request.near_hits
@@ -86,7 +105,7 @@ class Reads:
         if request.want_reuse:
             namespace.store.stats.near_hits += request.near_hits + request.other_near_hits
         requests.check_name("key", key, self._limits)
-        options, grant = requests.options_of(request), None
+        options, grant = self._options_of(request, namespace), None
         if tag := request.required_tag:
             requests.check_name("tag", tag, self._limits)
             if namespace.store.origin is not None:
@@ -107,7 +126,19 @@ class Reads:
             near_hits = sum(request.near_hits[: len(request.keys)])
             namespace.store.stats.near_hits += near_hits + request.other_near_hits
         read = partial(self._get_many, namespace, request, responder)
-        self._when_current(request, requests.options_of(request), read, responder)
+        self._when_current(request, self._options_of(request, namespace), read, responder)
+
+    def _options_of(
+        self, request: pb.GetRequest | pb.GetManyRequest, namespace: Namespace
+    ) -> ReadOptions:
+        options = requests.options_of(request)
+        if not request.undecodable:
+            return options
+        if namespace.store.origin is not None:
+            raise requests.invalid("undecodable is for a namespace with no origin")
+        if len(request.undecodable) > MAX_UNDECODABLE_PER_KEY * self._limits.max_keys_per_call:
+            raise requests.past_limit("undecodable", "max_keys_per_call", self._limits)
+        return replace(options, cannot_decode=partial(_is_among, frozenset(request.undecodable)))
 
     def _when_current(
         self,
@@ -118,13 +149,13 @@ class Reads:
     ) -> None:
         """Reads once the sidecar has started, and has applied the change that the token names."""
         token = requests.token_of(text) if (text := request.consistency_token) else None
-        if self._ready.is_set() and (token is None or self._fleet.has_passed(token)):
+        if self._ready.is_set() and (token is None or self._fleet.confirmer.has_passed(token)):
             read(options, self._clock())
             return
 
         async def catch_up() -> float:
             await self._ready.wait()
-            return NEVER if token is None else await self._fleet.catch_up(token)
+            return NEVER if token is None else await self._fleet.confirmer.catch_up(token)
 
         def then(not_before: float) -> None:
             # A reload may have removed the namespace, which then heard no more invalidations.
@@ -142,9 +173,8 @@ class Reads:
         options: ReadOptions,
         now: float,
     ) -> None:
-        call = _Get(namespace.store, options, now, responder.deadline)
-        call.responder, call.grant, call.leased = responder, grant, None
-        responder.on_cancel = partial(namespace.reader.cancel, call)
+        call = _Get(namespace, options, now, responder, grant)
+        responder.on_cancel = call.cancel
         namespace.reader.read(call, key, now)
 
     def _get_many(
@@ -159,7 +189,7 @@ class Reads:
         near_hits = requests.near_hits_of(request, keys)
         results: Results = [b""] * len(keys)
         room = max_bytes
-        if options.admit and options.not_before == NEVER:
+        if options.admit and options.not_before == NEVER and options.cannot_decode is None:
             room = self._take_hits(namespace, keys, near_hits, results, now)
         if all(results):
             responder.send(_reply_of(results, max_bytes))
@@ -189,9 +219,9 @@ class Reads:
         now: float,
     ) -> int:
         """Puts the hits' results in their places. Returns the room that is left in the reply."""
-        hit, room = namespace.hit, self._limits.max_message_bytes
+        room = self._limits.max_message_bytes
         for index, key in enumerate(keys):
-            if (reply := hit(key, now)) is None:
+            if (reply := namespace.hit(key, now)) is None:
                 continue
             if (size := len(reply)) > room:
                 results[index] = replies.NO_ROOM_RESULT
@@ -229,24 +259,36 @@ class Reads:
         # A lease that came with a value might not have fitted.
         for key, result in zip(keys, results, strict=True):
             if result is replies.NO_ROOM_RESULT and key in answers and answers[key].lease:
-                namespace.client_leases.give_back(key, answers[key].lease)
+                namespace.reader.give_back(key, answers[key].lease)
 
 
 class _Get(Call):
-    __slots__ = ("grant", "leased", "responder")
-    responder: Responder
-    grant: Grant | None
-    leased: tuple[str, bytes] | None
+    def __init__(
+        self,
+        namespace: Namespace,
+        options: ReadOptions,
+        now: float,
+        responder: Responder,
+        grant: Grant | None,
+    ) -> None:
+        super().__init__(namespace.store, options, now, responder.deadline)
+        self.responder = responder
+        self.grant = grant
+        self.leased: tuple[str, bytes] | None = None
+        self._reader = namespace.reader
+
+    def cancel(self) -> None:
+        self._reader.cancel(self)
 
     def take(self, key: str, answer: Answer) -> None:
-        served, entry, stale, lease, error, _, _ = answer
+        entry, lease, error = answer.entry, answer.lease, answer.error
         if error is not None:
             self.responder.fail(error.code, error.message)
-        elif entry is None or stale or lease or self.grant is not None:
+        elif entry is None or answer.stale or lease or self.grant is not None:
             self.leased = (key, lease) if lease else None
             self.responder.send(frame(_encode(self.store, key, answer, self.grant)))
         else:
-            self.responder.send(entry.reply[:-1] + replies.TIER_BYTES[served])
+            self.responder.send(entry.reply[:-1] + replies.TIER_BYTES[answer.served])
 
     def abandon(self) -> list[tuple[str, bytes]]:
         """Returns the leases that the caller will never see.
@@ -261,6 +303,10 @@ class _GetMany(BatchCall):
 
     def finish(self) -> None:
         self.send(self.answers)
+
+
+def _is_among(checksums: frozenset[int], entry: Entry) -> bool:
+    return entry.found and crc32(replies.value_of(entry.reply)) in checksums
 
 
 def _encode(store: Store, key: str, answer: Answer, grant: Grant | None) -> bytes:
@@ -278,32 +324,14 @@ def _reply_of(results: Results, max_bytes: int) -> bytes:
     return replies.join_results(results)
 
 
-class PlainGets:
-    """Recognises the usual Get, a short namespace and key and nothing else, without parsing it.
+def plain_key_at(data: bytes, start: int, end: int) -> int:
+    """Recognises the usual Get: a short namespace, a short key, and nothing else.
 
-    Protobuf takes a twentieth of a hit, and a miss is parsed twice. So once protobuf has read such
-    a request, all that comes before its key is remembered. That head holds the message's length and
-    the key's, so in any request with the same head the rest is exactly the key.
+    Returns where its key begins, or 0 if protobuf has to read it, which takes far longer.
     """
-
-    def __init__(self) -> None:
-        self._namespaces: dict[bytes, str] = {}
-
-    def split(self, framed: bytes) -> tuple[str, str] | None:
-        """The request's namespace and key, or None if protobuf has to read it."""
-        try:
-            key_at = _HEAD_BYTES + framed[_NAMESPACE_LENGTH_AT]
-            name = self._namespaces.get(framed[:key_at])
-            return None if name is None else (name, framed[key_at:].decode())
-        except (IndexError, UnicodeDecodeError):
-            return None
-
-    def learn(self, framed: bytes, name: str, key: str) -> None:
-        """Remembers the head of a plain Get.
-
-        Call it only for a namespace that exists, which bounds what is remembered.
-        """
-        if len(framed) == _HEAD_BYTES + len(name) + (size := len(key.encode())) < _SHORT_BYTES:
-            plain = frame(pb.GetRequest(namespace=name, key=key).SerializeToString())
-            if plain == framed:
-                self._namespaces[framed[:-size]] = name
+    if start + 2 > end or data[start] != _NAMESPACE_TAG or data[start + 1] > ONE_BYTE_LENGTH:
+        return 0
+    key_at = start + 4 + data[start + 1]
+    if not 0 < end - key_at <= ONE_BYTE_LENGTH:
+        return 0
+    return key_at if data[key_at - 2] == _KEY_TAG and data[key_at - 1] == end - key_at else 0

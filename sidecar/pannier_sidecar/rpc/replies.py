@@ -6,6 +6,7 @@ those bytes with the differing fields appended: in protobuf, the last value of a
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Final
 
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.model import NO_ROOM, STOPPING, Answer, CacheError, Code, Served
@@ -17,13 +18,13 @@ def _fields(**fields: object) -> bytes:
     return pb.GetResponse(**fields).SerializeToString()  # type: ignore[arg-type]
 
 
-_TIERS = {Served.L1: pb.TIER_L1, Served.L2: pb.TIER_L2, Served.ORIGIN: pb.TIER_ORIGIN}
-TIER_BYTES = {served: bytes([tier]) for served, tier in _TIERS.items()}
-_L1_FIELD = _fields(tier=pb.TIER_L1)
-_NOT_FOUND_FIELD = _fields(outcome=pb.OUTCOME_NOT_FOUND)
+_TIERS: Final = {Served.L1: pb.TIER_L1, Served.L2: pb.TIER_L2, Served.ORIGIN: pb.TIER_ORIGIN}
+TIER_BYTES: Final = {served: bytes([tier]) for served, tier in _TIERS.items()}
+_L1_FIELD: Final = _fields(tier=pb.TIER_L1)
+_NOT_FOUND_FIELD: Final = _fields(outcome=pb.OUTCOME_NOT_FOUND)
 # A Set as of 1 is always refused, so the caller cannot overwrite a value that the miss did not see.
-_UNSURE_FIELDS = _fields(unsure=True, as_of=1)
-_OUTCOME_FIELDS = {
+_UNSURE_FIELDS: Final = _fields(unsure=True, as_of=1)
+_OUTCOME_FIELDS: Final = {
     Served.MISS: _fields(outcome=pb.OUTCOME_MISS),
     Served.LOADING: _fields(outcome=pb.OUTCOME_LOADING),
 }
@@ -32,9 +33,8 @@ _OUTCOME_FIELDS = {
 @lru_cache(maxsize=4096)
 def _before_value(size: int, tail_size: int) -> bytes:
     """A hit's prefix and fields, up to a value of this size."""
-    fields = _fields(outcome=pb.OUTCOME_FOUND) + field_header(
-        pb.GetResponse.VALUE_FIELD_NUMBER, size
-    )
+    header = field_header(pb.GetResponse.VALUE_FIELD_NUMBER, size)
+    fields = _fields(outcome=pb.OUTCOME_FOUND) + header
     return b"\0" + (len(fields) + size + tail_size).to_bytes(PREFIX_BYTES - 1) + fields
 
 
@@ -103,11 +103,11 @@ def _failed_result(code: Code, message: str, did_not_fit: bool = False) -> bytes
 
 
 assert NO_ROOM.error is not None
-NO_ROOM_RESULT = _failed_result(NO_ROOM.error.code, NO_ROOM.error.message, did_not_fit=True)
+NO_ROOM_RESULT: Final = _failed_result(NO_ROOM.error.code, NO_ROOM.error.message, did_not_fit=True)
 
 
 def join_results(results: Sequence[bytes | memoryview]) -> bytes:
-    """A GetManyResponse with its prefix."""
+    """A GetManyResponse or a SetManyResponse, with its prefix."""
     parts: list[bytes | memoryview] = [b""] * (2 * len(results) + 1)
     parts[1::2], parts[2::2] = map(result_header, map(len, results)), results
     parts[0] = b"\0" + sum(map(len, parts)).to_bytes(PREFIX_BYTES - 1)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
-from typing import Literal
+from typing import Final, Literal
 
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.freshness import MAX_TTL
@@ -12,7 +12,7 @@ from pannier_sidecar.cache.model import ANY_TAG, CacheError, Code, ReadOptions, 
 from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation, Token
 from pannier_sidecar.config.settings import LimitSettings
 
-MAX_BYTES_PER_CHARACTER = 4
+MAX_BYTES_PER_CHARACTER: Final = 4
 WHEN_LOADING: dict[int, Literal["wait", "stale", "return"] | None] = {
     pb.WHEN_LOADING_UNSPECIFIED: None,
     pb.WHEN_LOADING_WAIT: "wait",
@@ -129,6 +129,19 @@ def fill_of(fill: pb.FillRequest, limits: LimitSettings) -> Fill:
     return Fill(fill.key, fill.lease, record, fill.as_of, fill.as_of_age_ms / 1000)
 
 
+def take_out_invalid(request: pb.InvalidateRequest, limits: LimitSettings) -> list[str]:
+    """Removes the keys and tags that `check_name` would refuse, and returns them."""
+    check_count(len(request.keys) + len(request.tags), limits)
+    taken = []
+    for names in request.keys, request.tags:
+        bad = {name for name in names if not 0 < len(name.encode()) <= limits.max_key_bytes}
+        names[:] = [name for name in names if name not in bad]
+        taken += sorted(bad)
+    for name in taken:
+        request.min_versions.pop(name, None)
+    return taken
+
+
 def invalidation_of(request: pb.InvalidateRequest, limits: LimitSettings) -> Invalidation:
     check_count(len(request.keys) + len(request.tags), limits)
     keys, tags = request.keys[:], request.tags[:]
@@ -140,7 +153,8 @@ def invalidation_of(request: pb.InvalidateRequest, limits: LimitSettings) -> Inv
     if min_versions and not min_versions.keys() <= set(keys):
         raise invalid("min_versions names a key that is not in keys")
     source = "purge" if request.wait_for_fleet else "api"
-    invalidation = Invalidation(request.namespace, keys, tags, request.all, min_versions, source)
+    invalidation = Invalidation(request.namespace, keys, tags, request.all, source=source)
+    invalidation.min_versions = min_versions
     if request.copies_only:
         if tags:
             raise invalid("copies_only goes with keys and all, but not with tags")

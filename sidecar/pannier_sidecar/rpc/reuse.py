@@ -14,6 +14,7 @@ import os
 import secrets
 import socket
 import stat
+import struct
 import tempfile
 import time
 from array import array
@@ -21,6 +22,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Final
 from urllib.parse import quote
 
 import structlog
@@ -48,10 +50,10 @@ from pannier_sidecar.rpc.transport.listeners import listen
 log = structlog.get_logger()
 
 # Enough reads to set a hot key apart from one that is asked for once per grant.
-MAX_COUNTED_NEAR_HITS = 16
-MAX_FOR_MS = 2**32 - 1
+MAX_COUNTED_NEAR_HITS: Final = 16
+MAX_FOR_MS: Final = 2**32 - 1
 # About 30 MB. Past it, any tag's invalidation ends the namespace's copies for a while.
-MAX_TAGGED_GRANTS = 100_000
+MAX_TAGGED_GRANTS: Final = 100_000
 
 
 @dataclass(slots=True)
@@ -113,11 +115,11 @@ class Grants:
         if (file := self.file) is not None:
             reuse.file_id = file.id
             reuse.key_slot = slot = key_slot(store.name, key)
-            reuse.key_stamp = file.words[slot]
+            reuse.key_stamp = file.hand_out(slot)
             if entry.tags:
                 self._note_tags(store.name, entry.tags, slot, now)
             reuse.namespace_slot = slot = namespace_slot(store.name)
-            reuse.namespace_stamp = file.words[slot]
+            reuse.namespace_stamp = file.hand_out(slot)
         return terms.SerializeToString()
 
     def invalidated(self, invalidation: Invalidation) -> None:
@@ -165,26 +167,30 @@ class Grants:
 # that is lost ends copies and revives none. docs/near-cache.md has the format.
 
 
-NAMESPACE_SLOTS = 496
+NAMESPACE_SLOTS: Final = 496
 # Keys share slots, so 1,000 invalidations a second cost 3% of other keys' one-second copies.
-KEY_SLOTS = 32_256
-FIRST_KEY_SLOT = HEADER_WORDS + NAMESPACE_SLOTS
-FILE_WORDS = FIRST_KEY_SLOT + KEY_SLOTS
-FILE_BYTES = FILE_WORDS * WORD_BYTES
-SUFFIX = ".stamps"
+KEY_SLOTS: Final = 32_256
+FIRST_KEY_SLOT: Final = HEADER_WORDS + NAMESPACE_SLOTS
+FILE_WORDS: Final = FIRST_KEY_SLOT + KEY_SLOTS
+FILE_BYTES: Final = FILE_WORDS * WORD_BYTES
+_WORD: Final = struct.Struct("Q")
+SUFFIX: Final = ".stamps"
 # An application may run as any user, but only reads.
-MEMORY_MODE, FILE_MODE, FOLDER_MODE = 0o444, 0o644, 0o711
-SHARED_MEMORY = Path("/dev/shm")
-REPAIR_SECONDS = 1
+MEMORY_MODE: Final = 0o444
+FILE_MODE: Final = 0o644
+FOLDER_MODE: Final = 0o711
+SHARED_MEMORY: Final = Path("/dev/shm")
+REPAIR_SECONDS: Final = 1
 # A client that reads the file looks this often at whether the file is still in its place.
-READERS_CHECK_SECONDS = 0.001
+READERS_CHECK_SECONDS: Final = 0.001
 
 # From pthread.h, in glibc and in musl.
 _PTHREAD_PROCESS_SHARED = _PTHREAD_MUTEX_ROBUST = 1
 # From Linux's memfd.h and fcntl.h. A Python that was built for an old glibc, as conda's are, lacks
 # these and `os.memfd_create`.
-_MFD_CLOEXEC_AND_SEALING = 1 | 2
-_F_ADD_SEALS, _SEALS_AGAINST_ANY_RESIZING = 1033, 1 | 2 | 4
+_MFD_CLOEXEC_AND_SEALING: Final = 1 | 2
+_F_ADD_SEALS: Final = 1033
+_SEALS_AGAINST_ANY_RESIZING: Final = 1 | 2 | 4
 _libc = ctypes.CDLL(None, use_errno=True)
 
 FolderGuard = Callable[[], AbstractContextManager[object]]
@@ -208,6 +214,7 @@ class StampFile:
         self._path = path
         self._guard_folder = guard_folder
         self._problems: dict[str, str] = {}
+        self._is_handed_out = bytearray(FILE_WORDS)
         with ExitStack() as stack:
             self.words, descriptor = stack.enter_context(_sealed_memory(self.id))
             with guard_folder():
@@ -229,10 +236,18 @@ class StampFile:
             path=str(self._path), id=self.id, device=status.st_dev, inode=status.st_ino
         )
 
+    def hand_out(self, slot: int) -> int:
+        """Returns the slot's stamp, for a grant."""
+        self._is_handed_out[slot] = True
+        return self.words[slot]
+
     def raise_stamps(self, slots: Iterable[int]) -> None:
+        """Ends the slots' copies. A stamp that no grant has named has none, and so stays."""
         for slot in slots:
-            self.words[slot] += 1
-            self._mirror.copy_word(slot)
+            if self._is_handed_out[slot]:
+                self._is_handed_out[slot] = False
+                self.words[slot] += 1
+                self._mirror.copy_word(slot)
 
     def set_as_of(self, as_of: int) -> None:
         if self.words[AS_OF_WORD] != as_of:
@@ -321,9 +336,11 @@ class _Mirror:
         self._is_written = False
 
     def copy_word(self, slot: int) -> None:
-        if self._is_written:
-            with suppress(OSError):  # The next repair fails too, and logs why.
-                self._write(self._words[slot : slot + 1].tobytes(), slot * WORD_BYTES)
+        try:
+            if self._is_written:
+                self._write(_WORD.pack(self._words[slot]), slot * WORD_BYTES)
+        except OSError:
+            pass  # The next repair fails too, and logs why.
 
     def is_intact(self) -> bool:
         return (

@@ -2,16 +2,22 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
+from typing import Any
+
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 from pannier.v1 import cache_pb2 as pb
 from pannier_sidecar.cache.model import NEVER, CacheError, Code
 from pannier_sidecar.cache.namespace import Cache, Namespace
 from pannier_sidecar.cache.ports import Fleet, Invalidation
-from pannier_sidecar.cache.prewarm import prewarm
+from pannier_sidecar.cache.prewarm import Prewarm
 from pannier_sidecar.rpc import replies, requests
 from pannier_sidecar.rpc.reuse import Grants
+from pannier_sidecar.rpc.transport import PREFIX_BYTES, Method, Stream, frame, parse_request
 from pannier_sidecar.tasks import TaskGroup
 
 MAX_BACKLOG_BYTES = 1 << 20
@@ -138,7 +144,7 @@ class CacheServicer:
             raise store.refuse("max_waiting_bytes")
         async with AsyncExitStack() as stack:
             stack.callback(store.waiting_bytes.give_back, held_bytes)
-            slices = prewarm(store, namespace.reader, keys)
+            slices = Prewarm(store, namespace.reader, keys)
             async for outcomes in await stack.enter_async_context(aclosing(slices)):
                 for key, is_found, error in outcomes:
                     if error is not None:
@@ -172,14 +178,15 @@ class CacheServicer:
         ).SerializeToString()
 
     async def _fill(self, name: str, asked: Sequence[pb.FillRequest]) -> list[pb.FillResponse]:
-        namespace, limits = self._cache_aside(name), self._limits
+        is_report = bool(asked) and all(_is_too_large(each) and not each.lease for each in asked)
+        namespace = self._cache.namespace(name) if is_report else self._cache_aside(name)
+        limits = self._limits
         requests.check_count(len(asked), limits)
         if any(fill.namespace not in ("", name) for fill in asked):
             raise requests.invalid("a fill names another namespace than its call")
         fills = [requests.fill_of(fill, limits) for fill in asked]
-        for key in (each.key for each in asked if each.failure.code == Code.RESOURCE_EXHAUSTED):
-            absences, detail = namespace.store.absences, "its client did not send it"
-            absences.note_refusal(key, "max_value_bytes", detail, self._clock())
+        for report in filter(_is_too_large, asked):
+            namespace.store.absences.note_too_large(report.key, report.value_bytes, self._clock())
             namespace.store.stats.not_cached["max_value_bytes"] += 1
         filling = self._fills.start(namespace.client_leases.fill(fills))
         results = []
@@ -198,3 +205,44 @@ class CacheServicer:
             message = f"namespace {name} loads from its origin, so it gives no leases"
             raise CacheError(Code.FAILED_PRECONDITION, message)
         return namespace
+
+
+def _is_too_large(fill: pb.FillRequest) -> bool:
+    return fill.failure.code == Code.RESOURCE_EXHAUSTED
+
+
+def servicer_methods(service: ServiceDescriptor, servicer: object) -> dict[str, Method]:
+    """Returns the methods of `service` that `servicer` has, by name. They run in tasks.
+
+    Each takes one request, and returns or yields messages or their bytes.
+    """
+    return {
+        method.name: _awaiting_method(method, answer)
+        for method in service.methods
+        if (answer := getattr(servicer, method.name, None)) is not None
+    }
+
+
+def _awaiting_method(method: MethodDescriptor, answer: Callable[[Any], Any]) -> Method:
+    parse = GetMessageClass(method.input_type).FromString
+
+    def handler(framed: bytes, now: float, stream: Stream) -> Awaitable[None]:
+        # It is parsed first, so that a call which waits does not keep the bytes too.
+        return run(parse_request(parse, framed[PREFIX_BYTES:]), stream)
+
+    async def run(request: Message, stream: Stream) -> None:
+        try:
+            if not method.server_streaming:
+                stream.send(frame(_bytes_of(await answer(request))))
+                return
+            async with aclosing(answer(request)) as replies:
+                async for reply in replies:
+                    await stream.write([_bytes_of(reply)])
+        except CacheError as error:
+            stream.fail(error.code, error.message)
+
+    return Method(handler, awaits=True, streams_replies=method.server_streaming)
+
+
+def _bytes_of(reply: bytes | Message) -> bytes:
+    return reply if isinstance(reply, bytes) else reply.SerializeToString()

@@ -1,7 +1,10 @@
-"""Set, the atomic operations and Invalidate. Each goes on to its end when its caller gives up."""
+"""Sets, the atomic operations and Invalidate. Each goes on to its end when its caller gives up."""
 
 import asyncio
+from collections.abc import Callable
 from functools import lru_cache, partial
+from math import inf
+from typing import Final
 
 from google.protobuf.message import Message
 
@@ -18,11 +21,14 @@ from pannier_sidecar.cache.ports import (
     Token,
     Write,
 )
-from pannier_sidecar.rpc import requests
+from pannier_sidecar.rpc import replies, requests
 from pannier_sidecar.rpc.handlers import continue_after, fail
 from pannier_sidecar.rpc.reuse import Grants
-from pannier_sidecar.rpc.transport import Responder, frame
+from pannier_sidecar.rpc.transport import PREFIX_BYTES, Responder, frame
 from pannier_sidecar.tasks import TaskGroup
+
+# About a millisecond of work, after which hits get their turn.
+_SETS_PER_TURN: Final = 200
 
 
 class Writes:
@@ -47,6 +53,26 @@ class Writes:
             write.mode, write.as_of = Mode.WRITER if request.from_writer else Mode.READER, as_of
         self._write(request.namespace, write, now, responder)
 
+    def set_many(self, request: pb.SetManyRequest, now: float, responder: Responder) -> None:
+        name = request.namespace
+        self._cache.namespace(name)
+        requests.check_count(len(request.sets), self._limits)
+        if any(each.namespace not in ("", name) for each in request.sets):
+            raise requests.invalid("a Set names another namespace than its SetMany")
+        self._set_some(request, _SetManyReply(len(request.sets), responder), 0)
+
+    def _set_some(self, request: pb.SetManyRequest, reply: "_SetManyReply", start: int) -> None:
+        """Begins one turn's Sets, and leaves the rest for the next."""
+        now, end = self._cache.context.clock(), start + _SETS_PER_TURN
+        for index, each in enumerate(request.sets[start:end], start):
+            each.namespace, part = request.namespace, _OneOfMany(reply, index)
+            try:
+                self.set(each, now, part)
+            except Exception as error:
+                fail(part, error)
+        if end < len(request.sets):
+            asyncio.get_running_loop().call_soon(self._set_some, request, reply, end)
+
     def add(self, request: pb.AddRequest, now: float, responder: Responder) -> None:
         record = _record_in(request, is_original=True)
         if record.version or record.no_store:
@@ -69,16 +95,20 @@ class Writes:
 
     def invalidate(self, request: pb.InvalidateRequest, now: float, responder: Responder) -> None:
         self._cache.namespace(request.namespace)
+        skipped = requests.take_out_invalid(request, self._limits) if request.skip_invalid else []
+        if skipped and not (request.keys or request.tags or request.all):
+            responder.send(frame(pb.InvalidateResponse(skipped=skipped).SerializeToString()))
+            return
         invalidation, is_purge = (
             requests.invalidation_of(request, self._limits),
             request.wait_for_fleet,
         )
         is_long = len(invalidation.keys) + len(invalidation.tags) > NAMES_PER_TURN
-        if is_purge or is_long or not self._grants.opened.is_set():
+        if is_purge or is_long or skipped or not self._grants.opened.is_set():
             work = partial(self._invalidate_in_steps, invalidation, is_purge)
-            continue_after(self._tasks, work, partial(_send_receipt, responder), responder)
+            continue_after(self._tasks, work, partial(_send_receipt, responder, skipped), responder)
         else:
-            self._fleet.submit(invalidation).add_done_callback(partial(_on_logged, responder))
+            self._fleet.writer.submit(invalidation, on_end=partial(_on_logged, responder))
 
     def _write(self, name: str, write: Write, now: float, responder: Responder) -> None:
         if not self._ready.is_set():
@@ -96,12 +126,50 @@ class Writes:
             namespace.store.stats.not_cached[limit] += 1
             namespace.store.absences.note_record(write.key, limit, write.record, now)
             raise requests.past_limit("the record", limit, namespace.store.limits)
+        if write.mode is Mode.ADD or not write.is_atomic:
+            namespace.store.stats.set_keys.note(write.key, now)
         namespace.sets.write(write, now, partial(_on_written, responder))
 
     async def _invalidate_in_steps(self, invalidation: Invalidation, is_purge: bool) -> Receipt:
         await self._grants.opened.wait()
-        token = await self._fleet.invalidate(invalidation)
-        return await self._fleet.purge(token) if is_purge else Receipt(token)
+        token = await self._fleet.writer.invalidate(invalidation)
+        return await self._fleet.confirmer.purge(token) if is_purge else Receipt(token)
+
+
+class _SetManyReply:
+    """Is sent once each Set has its result."""
+
+    def __init__(self, count: int, responder: Responder) -> None:
+        self._results: list[bytes] = [b""] * count
+        self._missing = count
+        self._responder = responder
+        self._send_if_whole()
+
+    def put(self, index: int, result: bytes) -> None:
+        self._results[index] = result
+        self._missing -= 1
+        self._send_if_whole()
+
+    def _send_if_whole(self) -> None:
+        if not self._missing:
+            self._responder.send(replies.join_results(self._results))
+
+
+class _OneOfMany:
+    """The `Responder` of one of a SetMany's Sets."""
+
+    def __init__(self, reply: _SetManyReply, index: int) -> None:
+        self.deadline = inf
+        self.on_cancel: Callable[[], object] | None = None
+        self._reply = reply
+        self._index = index
+
+    def send(self, reply: bytes) -> None:
+        self._reply.put(self._index, reply[PREFIX_BYTES:])
+
+    def fail(self, code: int, message: str) -> None:
+        result = pb.SetResponse(failure=pb.Failure(code=code, message=message))
+        self._reply.put(self._index, result.SerializeToString())
 
 
 def _record_in(request: pb.SetRequest | pb.AddRequest, *, is_original: bool) -> Record:
@@ -141,7 +209,7 @@ def _atomic_reply(write: Write, token: str) -> Message:
 def _on_written(responder: Responder, write: Write) -> None:
     if write.failure is not None:
         fail(responder, write.failure)
-    elif write.mode.is_atomic:
+    elif write.is_atomic:
         responder.send(frame(_atomic_reply(write, str(write.token or "")).SerializeToString()))
     else:
         responder.send(_set_reply(write.is_applied, write.token))
@@ -154,12 +222,13 @@ def _on_logged(responder: Responder, logged: asyncio.Future[Token]) -> None:
         responder.send(_invalidate_reply(logged.result()))
 
 
-def _send_receipt(responder: Responder, receipt: Receipt) -> None:
+def _send_receipt(responder: Responder, skipped: list[str], receipt: Receipt) -> None:
     reply = pb.InvalidateResponse(
         consistency_token=str(receipt.token),
         confirmed=receipt.confirmed,
         trust_expired=receipt.trust_expired,
         unconfirmed_regions=receipt.unconfirmed_regions,
+        skipped=skipped,
     )
     responder.send(frame(reply.SerializeToString()))
 

@@ -17,8 +17,7 @@ import sys
 import sysconfig
 import time
 from collections import Counter
-from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,6 +27,7 @@ from aiohttp import web
 from pannier.v1.cache_pb2 import GetRequest, GetResponse, InvalidateRequest, Tier
 from pannier.v1.cache_pb2_grpc import CacheServiceStub
 from pannier_sidecar.config.load import VARIABLE_PREFIX
+from pannier_sidecar.tasks import wait_at_most
 from pannier_sidecar.terminal import CommandError, Exit
 
 HOST = "127.0.0.1"
@@ -57,15 +57,11 @@ class Shop:
         return web.Response(body=self.describe(name))
 
 
-@dataclass
 class DemoSidecar:
-    name: str
-    address: str
-    ops_address: str
-    channel: grpc.aio.Channel
-
-    def __post_init__(self) -> None:
-        self.api = CacheServiceStub(self.channel)
+    def __init__(self, name: str, address: str, channel: grpc.aio.Channel) -> None:
+        self.name = name
+        self.address = address
+        self.api = CacheServiceStub(channel)
 
 
 class Playground:
@@ -105,7 +101,8 @@ class Playground:
         channel = grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
         await self._stack.enter_async_context(channel)
         await channel.channel_ready()
-        return DemoSidecar(name, address, ops_address, channel)
+        _show(f"sidecar {name}", f"{address}, http://{ops_address}/metrics")
+        return DemoSidecar(name, address, channel)
 
     def _reserve_port(self) -> int:
         """Binds a port without listening, so that only a server which names it can have it."""
@@ -129,27 +126,22 @@ class Playground:
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environ
             )
         self._stack.callback(_stop, process)
-        try:
+        with suppress(TimeoutError):
             async with asyncio.timeout(_START_TIMEOUT):
                 while process.poll() is None:
                     if answer in await _first_line(port, question):
                         return
                     await asyncio.sleep(_POLL_INTERVAL)
-        except TimeoutError:
-            pass
         raise CommandError(f"{name} did not start:\n{log.read_text(errors='replace')}", Exit.FAILED)
 
 
 async def _first_line(port: int, question: bytes) -> bytes:
-    try:
+    with suppress(ConnectionError):
         reader, writer = await asyncio.open_connection(HOST, port)
-        try:
+        with closing(writer):
             writer.write(question)
             return await reader.readline()
-        finally:
-            writer.close()
-    except ConnectionError:
-        return b""
+    return b""
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -192,28 +184,20 @@ async def _tour_until_stopped(*, use_redis: bool) -> int:
 
 async def _tour(use_redis: bool) -> None:
     async with AsyncExitStack() as stack:
-        shop = Shop()
-        sidecars = await _set_up(Playground(stack), shop, use_redis)
+        playground, shop = Playground(stack), Shop()
+        origin_url = await playground.start_origin(shop)
+        _show("origin", f"{origin_url}, which takes {_ms(ORIGIN_DELAY)} to answer")
+        program = shutil.which("redis-server") if use_redis else None
+        redis_url = program and await playground.start_redis(program)
+        _show("redis", redis_url or "none; with redis-server, the demo runs two sidecars")
+        names = "AB" if redis_url else "A"
+        sidecars = [await playground.start_sidecar(name, origin_url, redis_url) for name in names]
+        print()
         await _show_tiers(sidecars, shop)
         await _show_stampede(sidecars, shop)
         await _show_invalidation(sidecars, shop)
         await _offer_command(sidecars[0])
     print("Stopped everything that the demo started.")
-
-
-async def _set_up(playground: Playground, shop: Shop, use_redis: bool) -> list[DemoSidecar]:
-    origin_url = await playground.start_origin(shop)
-    _show("origin", f"{origin_url}, which takes {_ms(ORIGIN_DELAY)} to answer")
-    program = shutil.which("redis-server") if use_redis else None
-    redis_url = program and await playground.start_redis(program)
-    _show("redis", redis_url or "none; with redis-server, the demo runs two sidecars")
-    sidecars = []
-    for name in "AB" if redis_url else "A":
-        sidecar = await playground.start_sidecar(name, origin_url, redis_url)
-        _show(f"sidecar {name}", f"{sidecar.address}, http://{sidecar.ops_address}/metrics")
-        sidecars.append(sidecar)
-    print()
-    return sidecars
 
 
 async def _show_tiers(sidecars: list[DemoSidecar], shop: Shop) -> None:
@@ -300,7 +284,7 @@ async def _wait_for_enter() -> None:
     try:
         # Ctrl-C is as good a way as any to leave a demo that has finished.
         with suppress(TimeoutError, asyncio.CancelledError):
-            await asyncio.wait_for(pressed.wait(), _STAY_MINUTES * 60)
+            await wait_at_most(pressed.wait(), _STAY_MINUTES * 60)
     finally:
         loop.remove_reader(sys.stdin)
 

@@ -14,7 +14,6 @@ from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.ports import load_one
 from pannier_sidecar.config.fields import is_loopback
 from pannier_sidecar.config.load import SettingsError, load_settings
-from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.origin_settings import (
     DirectOriginSettings,
     HttpOriginSettings,
@@ -22,7 +21,7 @@ from pannier_sidecar.config.origin_settings import (
     PostgresOriginSettings,
     RedisOriginSettings,
 )
-from pannier_sidecar.config.settings import LimitSettings, Settings
+from pannier_sidecar.config.settings import Settings
 from pannier_sidecar.config.templates import KeyTemplate, fill
 from pannier_sidecar.ops.logs import configure_logging
 from pannier_sidecar.origins import open_origin
@@ -48,7 +47,6 @@ _CURES = {
 
 
 def run(args: argparse.Namespace) -> int:
-
     try:
         settings = load_settings(args.config, os.environ)
     except SettingsError as error:
@@ -79,36 +77,28 @@ async def examine(settings: Settings, keys: Mapping[str, str]) -> dict[str, list
     checks: dict[str, Awaitable[list[Finding]]] = {}
     if settings.redis is not None:
         checks["redis"] = Checkup(settings.redis).as_cache(settings)
+    if settings.redis_proxy is not None:
+        checks["redis_proxy"] = Checkup(settings.redis_proxy).as_proxied()
     for region, redis in settings.other_regions.items():
         checks[f"regions.{region}"] = Checkup(redis).as_other_region()
     for name, namespace in settings.namespaces.items():
-        if _direct(namespace.origin) is not None:
-            checks[f"namespaces.{name}.origin"] = _examine_origin(settings, name, keys.get(name))
-        for path, check in _postgres_checks(namespace, settings.limits):
-            checks[f"namespaces.{name}.{path}"] = check
+        path, origin, outbox = f"namespaces.{name}", namespace.origin, namespace.outbox
+        if _direct(origin) is not None:
+            checks[f"{path}.origin"] = _examine_origin(settings, name, keys.get(name))
+        # asyncpg is an extra, so the checks of Postgres are imported only where they are needed.
+        if isinstance(origin, PostgresOriginSettings) and origin.is_writable:
+            from pannier_sidecar.tools.doctor_postgres import examine_write_query
+
+            checks[f"{path}.origin.write_query"] = examine_write_query(origin, settings.limits)
+        if outbox and (login := outbox.postgres_login or (origin and origin.postgres_login)):
+            from pannier_sidecar.tools.doctor_postgres import examine_outbox
+
+            checks[f"{path}.outbox"] = examine_outbox(namespace, outbox, login)
         queue = namespace.write_behind.redis or settings.redis
         if namespace.write_mode == "behind" and queue is not None:
-            checks[f"namespaces.{name}.write_behind"] = Checkup(queue).as_queue(settings, name)
+            checks[f"{path}.write_behind"] = Checkup(queue).as_queue(settings, name)
     found = dict(zip(checks, await asyncio.gather(*checks.values()), strict=True))
     return {"settings": [Finding("ok", "are valid"), *_judge_settings(settings)], **found}
-
-
-def _postgres_checks(
-    namespace: NamespaceSettings, limits: LimitSettings
-) -> Iterator[tuple[str, Awaitable[list[Finding]]]]:
-    """Yields the namespace's checks of Postgres.
-
-    asyncpg is an extra, so they are imported only where the settings need it.
-    """
-    origin, outbox = namespace.origin, namespace.outbox
-    if isinstance(origin, PostgresOriginSettings) and origin.is_writable:
-        from pannier_sidecar.tools.doctor_postgres import examine_write_query
-
-        yield "origin.write_query", examine_write_query(origin, limits)
-    if outbox and (login := outbox.postgres_login or (origin and origin.postgres_login)):
-        from pannier_sidecar.tools.doctor_postgres import examine_outbox
-
-        yield "outbox", examine_outbox(namespace, outbox, login)
 
 
 def _direct(origin: OriginSettings | None) -> DirectOriginSettings | None:
@@ -117,7 +107,9 @@ def _direct(origin: OriginSettings | None) -> DirectOriginSettings | None:
 
 
 def _judge_settings(settings: Settings) -> Iterator[Finding]:
-    if settings.redis is None:
+    # Redis's key tracking keeps the proxies of all pods in step. Only namespaces need `redis`.
+    is_only_proxy = settings.redis_proxy and settings.namespaces == Settings().namespaces
+    if settings.redis is None and not is_only_proxy:
         cure = "set `redis`, unless only one sidecar ever runs"
         yield Finding("warning", "with no Redis, sidecars cannot invalidate each other", cure)
     limits = map(settings.limits.within, settings.namespaces.values())
@@ -142,10 +134,13 @@ async def _examine_origin(settings: Settings, name: str, key: str | None) -> lis
     began = time.monotonic()
     try:
         record = await load_one(gateway, key or made_up, background=False)
-    except CacheError as error:
-        return [_explain(error, None if key else name)]
-    else:
         milliseconds = (time.monotonic() - began) * 1000
+    except CacheError as error:
+        if not key and error.code is Code.INVALID_ARGUMENT:
+            cure = f"try a real key: --key {name}=KEY"
+            return [Finding("warning", f"a made-up key was refused: {error.message}", cure)]
+        cure = next(cure for sign, cure in _CURES.items() if re.search(sign, error.message))
+        return [Finding("error", error.message, cure)]
     finally:
         await gateway.close()
 
@@ -161,11 +156,3 @@ async def _examine_origin(settings: Settings, name: str, key: str | None) -> lis
         cure = "raise the namespace's `max_value_bytes`, or `limits.max_value_bytes`"
         findings.append(Finding("warning", "the value is too large to be cached", cure))
     return findings
-
-
-def _explain(error: CacheError, made_up_for: str | None) -> Finding:
-    if made_up_for and error.code is Code.INVALID_ARGUMENT:
-        cure = f"try a real key: --key {made_up_for}=KEY"
-        return Finding("warning", f"a made-up key was refused: {error.message}", cure)
-    cure = next(cure for sign, cure in _CURES.items() if re.search(sign, error.message))
-    return Finding("error", error.message, cure)

@@ -1,18 +1,16 @@
 """The doctor's checks of what one load from Postgres does not show. They write nothing."""
 
-import asyncio
 from collections.abc import Iterator
-from contextlib import suppress
 
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.origin_settings import PostgresOriginSettings
 from pannier_sidecar.config.postgres_settings import OutboxSettings, PostgresLogin
 from pannier_sidecar.config.settings import LimitSettings
-from pannier_sidecar.origins.postgres_pool import PostgresPool
 from pannier_sidecar.origins.postgres_source import PostgresSource
+from pannier_sidecar.tasks import wait_at_most
 from pannier_sidecar.tools.doctor_redis import Finding
-from pannier_sidecar.workers.outbox_coverage import Coverage, origin_to_check, plan_of
+from pannier_sidecar.workers.outbox_coverage import Coverage, plan_of
 from pannier_sidecar.workers.outbox_drainer import SETUP_HINT, OutboxReader
 
 _REACH = "start Postgres, or correct the dsn"
@@ -21,7 +19,6 @@ _SPELL = (
     "put text, integer or uuid columns in braces, perhaps generated ones; list under `keys` what "
     "the query selects as key, and under `tags` what it returns as tags"
 )
-_SILENT = Finding("error", "Postgres did not answer in time", _REACH)
 
 
 async def examine_write_query(
@@ -30,11 +27,9 @@ async def examine_write_query(
     source = PostgresSource(origin, limits)
     try:
         # With no record, the statement is only prepared.
-        await asyncio.wait_for(source.store({}), origin.timeout)
-    except CacheError as error:
+        await wait_at_most(source.store({}), origin.timeout)
+    except (CacheError, TimeoutError) as error:
         return [_explain(error, "correct the statement")]
-    except TimeoutError:
-        return [_SILENT]
     finally:
         await source.close()
     return [Finding("ok", "has the right parameters and columns")]
@@ -43,25 +38,17 @@ async def examine_write_query(
 async def examine_outbox(
     namespace: NamespaceSettings, outbox: OutboxSettings, login: PostgresLogin
 ) -> list[Finding]:
-    plan = None
-    if origin := origin_to_check(namespace):
-        # The origin's own check reports a query that fails.
-        with suppress(CacheError, TimeoutError):
-            plan = await plan_of(origin, bool(namespace.tags))
-    pool = PostgresPool.join(login)
+    plan, reader = await plan_of(namespace), OutboxReader(login, outbox)
     try:
-        reader = OutboxReader(pool, outbox)
         if await reader.fetch("SELECT WHERE pg_is_in_recovery()"):
             cure = "point `outbox.dsn` at the primary"
             return [Finding("error", "this Postgres is a replica", cure)]
         await reader.check_format()
         coverage = await reader.coverage(plan)
-    except CacheError as error:
+    except (CacheError, TimeoutError) as error:
         return [_explain(error, _SET_UP)]
-    except TimeoutError:
-        return [_SILENT]
     finally:
-        await pool.leave()
+        await reader.pool.leave()
     return list(_findings(coverage)) or [Finding("ok", "every table has its triggers")]
 
 
@@ -75,7 +62,9 @@ def _findings(coverage: Coverage) -> Iterator[Finding]:
         yield Finding("warning", message, "add each to `outbox.tables`, and run the setup again")
 
 
-def _explain(error: CacheError, cure: str) -> Finding:
+def _explain(error: CacheError | TimeoutError, cure: str) -> Finding:
+    if isinstance(error, TimeoutError):
+        return Finding("error", "Postgres did not answer in time", _REACH)
     is_reached = error.code is Code.FAILED_PRECONDITION and "dsn is malformed" not in error.message
     message = error.message.removesuffix(f": {SETUP_HINT}")
     return Finding("error", message, cure if is_reached else _REACH)

@@ -296,7 +296,7 @@ def check_plot(path: Path) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
-        raise CommandError("--plot needs matplotlib: pip install 'pannier[plot]'") from None
+        raise CommandError("--plot needs matplotlib: pip install matplotlib") from None
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise CommandError(f"{path}: must end in a picture's type, such as .png, .svg or .pdf")
     if not path.parent.is_dir():

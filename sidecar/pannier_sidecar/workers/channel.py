@@ -10,7 +10,7 @@ cannot know what was missed, and invalidates the namespace's copies.
 
 import asyncio
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import structlog
 
@@ -71,6 +71,7 @@ class ChannelRelay:
         role = f"relay:{namespace}:{channel}"
         self._election = Election(fleet, role, TERM * self._delay, GRACE * self._delay)
         self._beats_channel = fleet.topology.keys.control(role)
+        self._now = fleet.cache.context.clock
         self._heard = RecentMessages()
         self._is_relaying = False
         self._turn_due_at = self._beat_heard_at = 0.0
@@ -117,8 +118,7 @@ class ChannelRelay:
             await self._has_resigned.wait()
 
     async def _listen(self, address: Address) -> None:
-        connection = await self._fleet.topology.connect(address)
-        try:
+        with closing(await self._fleet.topology.connect(address)) as connection:
             self._heard = RecentMessages()
             connection.on_message = self._hear
             connection.on_close = lambda _: self._wakeup.set()
@@ -134,8 +134,6 @@ class ChannelRelay:
                 self.attempted.set()
                 await self._wakeup.sleep(self._turn_due_at - self._now())
                 await connection.call("PING")
-        finally:
-            connection.close()
 
     async def _stand(self, connection: Connection) -> None:
         """Takes the relay over if it is free, and keeps it for as long as possible."""
@@ -215,6 +213,3 @@ class ChannelRelay:
     def _submit(self, keys: list[str]) -> None:
         if keys:
             self._fleet.writer.submit(Invalidation(self._namespace, keys, source="pubsub"))
-
-    def _now(self) -> float:
-        return self._fleet.cache.context.clock()

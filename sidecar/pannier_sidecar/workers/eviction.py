@@ -11,7 +11,7 @@ what every reader already takes for dead, so it is safe beside writes, and safe 
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -119,8 +119,7 @@ class Sweeper:
         sweep, is_done = Sweep(self._fleet, session, epoch, marks), True
         try:
             for server in session.primaries():
-                async for _ in sweep.walk(server):
-                    await self._keep_role()
+                await sweep.walk(server, self._keep_role)
         except Refused as refusal:
             if not refusal.is_forbidden:
                 raise
@@ -157,8 +156,8 @@ class Sweep:
         self._epoch = epoch
         self._marks = marks
 
-    async def walk(self, server: Connection) -> AsyncIterator[None]:
-        """Sweeps one server's keys, and yields after each page."""
+    async def walk(self, server: Connection, after_page: Callable[[], Awaitable[None]]) -> None:
+        """Sweeps one server's keys."""
         prefix, wanted, cursor = self._session.keys.all_values, self._marks.positions["w"], b"0"
         clock = self._fleet.cache.context.clock
         while True:
@@ -176,7 +175,7 @@ class Sweep:
                     await self._remove_by_tags(namespace, tagged)
             if cursor == b"0":
                 return
-            yield
+            await after_page()
             await asyncio.sleep(PAUSE_SHARE * (clock() - began_at))
 
     async def _remove(self, namespace: str, tags_from: dict[str, int]) -> list[Tagged]:
@@ -185,20 +184,13 @@ class Sweep:
         `tags_from` has, for each key, the position from which its tags leave it alive, or 0.
         """
         settings = self._fleet.settings.namespaces.get(namespace) or _DEFAULTS
-        own, epoch, prefix = (
-            self._marks.of(namespace),
-            self._epoch,
-            self._session.keys.values(namespace),
-        )
-        began, version_ms = self._marks.positions["e"][epoch], int(settings.min_version_ttl * 1000)
+        own, began = self._marks.of(namespace), self._marks.positions["e"][self._epoch]
+        prefix = self._session.keys.values(namespace)
+        common = self._epoch, began, own.copies, own.originals, int(settings.min_version_ttl * 1000)
         keys, tagged = list(tags_from), list[Tagged]()
         while keys:
-            replies = await self._session.run_on_keys(
-                SWEEP,
-                [prefix + key for key in keys],
-                (epoch, began, own.copies, own.originals, version_ms),
-                [(tags_from[key],) for key in keys],
-            )
+            names, each = [prefix + key for key in keys], [(tags_from[key],) for key in keys]
+            replies = await self._session.run_on_keys(SWEEP, names, common, each)
             later = []
             for key, reply in zip(keys, replies, strict=True):
                 if isinstance(reply, Unavailable):
@@ -221,7 +213,7 @@ class Sweep:
                 delete = Invalidation(
                     namespace, (key,), source="set", relayed=True, spared_from=mark
                 )
-                logged.append(asyncio.shield(self._fleet.submit(delete)))
+                logged.append(asyncio.shield(self._fleet.writer.submit(delete)))
             elif position < mark:
                 ended[key] = mark
         await asyncio.gather(self._remove(namespace, ended), *logged)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import asyncpg
 
+from pannier_sidecar.cache.model import CacheError
 from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.origin_settings import PostgresOriginSettings, RedisOriginSettings
 from pannier_sidecar.config.templates import fill, placeholders
@@ -319,8 +320,13 @@ def origin_to_check(settings: NamespaceSettings) -> PostgresOriginSettings | Non
     return origin if isinstance(origin, PostgresOriginSettings) and not is_trusted else None
 
 
-async def plan_of(origin: PostgresOriginSettings, has_own_tags: bool) -> Plan:
-    """Asks where the loads go, which may be a replica, or a role with other rights."""
+async def plan_of(settings: NamespaceSettings) -> Plan | None:
+    """Returns the plan of the query to check, or None if there is no such query or it fails.
+
+    It asks where the loads go, which may be a replica, or a role with other rights.
+    """
+    if (origin := origin_to_check(settings)) is None:
+        return None
     pool, timeout = PostgresPool.join(origin.postgres_login), origin.timeout
     try:
         with own_errors("origin.query"):
@@ -328,7 +334,9 @@ async def plan_of(origin: PostgresOriginSettings, has_own_tags: bool) -> Plan:
                 asyncio.timeout(timeout),
                 pool.connection(pool.outboxes, timeout) as borrowed,
             ):
-                return await explain(borrowed, origin.query, has_own_tags)
+                return await explain(borrowed, origin.query, bool(settings.tags))
+    except (CacheError, TimeoutError):
+        return None  # The loads, and the doctor's check of the origin, report a query that fails.
     finally:
         await pool.leave()
 

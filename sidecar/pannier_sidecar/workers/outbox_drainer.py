@@ -18,7 +18,6 @@ import hashlib
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 
 import structlog
@@ -26,12 +25,12 @@ import structlog
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.ports import COPIES_ONLY, Fleet, Invalidation, Unavailable
 from pannier_sidecar.cache.store import Store
-from pannier_sidecar.config.postgres_settings import OutboxSettings
+from pannier_sidecar.config.postgres_settings import OutboxSettings, PostgresLogin
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.log.entries import slices
-from pannier_sidecar.origins.postgres_pool import NotifyListener, PostgresPool, own_errors
+from pannier_sidecar.origins.postgres_pool import PostgresPool, own_errors
 from pannier_sidecar.origins.postgres_source import Row
-from pannier_sidecar.tasks import TaskGroup
+from pannier_sidecar.tasks import TaskGroup, wait_at_most
 from pannier_sidecar.workers.election import Election
 from pannier_sidecar.workers.outbox_coverage import (
     TABLES,
@@ -91,24 +90,14 @@ DELETE FROM pannier_outbox.changes WHERE ctid = ANY(ARRAY(
 """
 
 
-@dataclass(slots=True)
-class Changes:
-    follower: str
-    since: str | None
-    until: str
-    digest: str
-    keys: list[str]
-    tags: list[str]
-    why_all: str | None
-    """Why the whole namespace must be invalidated, if it must."""
-
-
 class OutboxReader:
-    def __init__(self, pool: PostgresPool, settings: OutboxSettings) -> None:
-        self._pool = pool
-        self._settings = settings
+    """Asks the outbox's database, for a drainer or the doctor. Leave its pool when done."""
+
+    def __init__(self, login: PostgresLogin, settings: OutboxSettings) -> None:
+        self.pool = PostgresPool.join(login)
+        self._timeout = settings.timeout
         self._feeds = list(feeds_of(settings))
-        self._names = [feed.name for feed in self._feeds]
+        self.feed_names = [feed.name for feed in self._feeds]
 
     async def check_format(self) -> None:
         try:
@@ -122,47 +111,11 @@ class OutboxReader:
             raise CacheError(Code.FAILED_PRECONDITION, message)
 
     async def coverage(self, plan: Plan | None) -> Coverage:
-        tables = await self.fetch(TABLES, self._names, [feed.table for feed in self._feeds])
+        tables = await self.fetch(TABLES, self.feed_names, [feed.table for feed in self._feeds])
         return judge(self._feeds, tables, plan)
 
-    async def register(self, follower: str) -> None:
-        await self.fetch(_REGISTER, follower, timedelta(seconds=self._settings.retention))
-
-    async def read(
-        self, follower: str, coverage: Coverage, max_key_bytes: int, max_names: int
-    ) -> Changes | None:
-        """Returns the changes since the follower's position, or None if it is not registered."""
-        rows = await self.fetch(
-            _READ, follower, self._names, max_key_bytes, max_names + 1, list(coverage.inexact)
-        )
-        if not rows:
-            return None
-        row = rows[0]
-        why_all = None
-        if row["since"] is None:
-            why_all = "this fleet has no position in the outbox"
-        elif row["digest"] != coverage.digest:
-            why_all = "the tables or their triggers have changed"
-        elif None in row["names"]:
-            why_all = "a table was truncated, or a changed row's key is not known"
-        elif len(row["names"]) > max_names:
-            why_all = "more rows changed than limits.max_pending_invalidations"
-        keys, tags = (
-            [] if why_all else _names_from(row, feeds)
-            for feeds in (coverage.key_feeds, coverage.tag_feeds)
-        )
-        return Changes(follower, row["since"], row["until"], coverage.digest, keys, tags, why_all)
-
-    async def advance(self, done: Changes) -> None:
-        await self.fetch(_ADVANCE, done.follower, done.since, done.until, done.digest)
-
-    async def prune(self, follower: str) -> None:
-        """Deletes the changes that every follower has passed."""
-        await self.fetch(_EXPIRE, follower)
-        await self.fetch(_PRUNE)
-
     async def fetch(self, sql: str, *arguments: object) -> list[Row]:
-        pool, timeout = self._pool, self._settings.timeout
+        pool, timeout = self.pool, self._timeout
         with own_errors("reading the outbox"):
             async with (
                 asyncio.timeout(timeout),
@@ -198,15 +151,15 @@ class Drainer:
         self._settings = settings
         self._fleet = fleet
         self._redis = redis
-        self._feeds = list(feeds_of(settings))
-        self._origin = origin_to_check(store.settings)
-        self._has_own_tags = bool(store.settings.tags)
-        self._plan = _NO_PLAN if self._origin else None
+        self._retention = timedelta(seconds=settings.retention)
+        self._namespace_settings = store.settings
+        checked = origin_to_check(store.settings)
+        self._plan = _NO_PLAN if checked else None
         # Sidecars with other tables or another query, as during a deploy, each need a drainer.
-        described = "".join(feed.name + feed.kind for feed in self._feeds)
-        described += self._origin.query if self._origin else ""
+        described = "".join(feed.name + feed.kind for feed in feeds_of(settings))
+        described += checked.query if checked else ""
         self._role = f"outbox:{store.name}:{hashlib.sha256(described.encode()).hexdigest()[:8]}"
-        self._election = Election(
+        self.election = Election(
             redis, f"role:{self._role}", POLLS_PER_TERM * settings.poll_interval
         )
         # The same after a reload of the settings, which must not empty the cache.
@@ -229,43 +182,39 @@ class Drainer:
         return {(f"cache_outbox_{name}", text): read for (name, text), read in metrics.items()}
 
     async def run(self) -> None:
-        pool = PostgresPool.join(self._login)
+        reader = OutboxReader(self._login, self._settings)
         try:
             while True:
-                await self._stand(pool)
+                await self._stand(reader)
         finally:
-            await pool.leave()
+            await reader.pool.leave()
 
-    async def resign(self) -> None:
-        """Lets another sidecar take over at its next poll."""
-        await self._election.resign()
-
-    async def _stand(self, pool: PostgresPool) -> None:
+    async def _stand(self, reader: OutboxReader) -> None:
         interval, was_healthy = self._settings.poll_interval, self._problem is None
         try:
-            if wait := await self._election.hold():
+            if wait := await self.election.hold():
                 await asyncio.sleep(min(wait, interval))
             else:
-                await self._serve_term(pool)
+                await self._serve_term(reader)
         except Unavailable:
             await asyncio.sleep(interval)  # The fleet reports trouble in Redis.
         except Exception as error:
             self._report(_describe(error))
             if not was_healthy:
                 # Another sidecar may be able to reach Postgres.
-                await self.resign()
+                await self.election.resign()
                 await asyncio.sleep(2 * interval)
 
-    async def _serve_term(self, pool: PostgresPool) -> None:
+    async def _serve_term(self, reader: OutboxReader) -> None:
         """Polls and drains until another sidecar has the role."""
-        reader, explaining = OutboxReader(pool, self._settings), TaskGroup()
+        explaining = TaskGroup()
         try:
             if self._plan is _NO_PLAN:
                 await self._explain()
             explaining.spawn(self._keep_explaining())
-            while not await self._election.hold():
+            while not await self.election.hold():
                 next_poll_at = self._clock() + self._settings.poll_interval
-                coverage = await self._poll(reader, pool.listener)
+                coverage = await self._poll(reader)
                 while await self._hears_news(next_poll_at):
                     await self._drain(reader, coverage)
         except CacheError as error:
@@ -275,20 +224,22 @@ class Drainer:
             raise
         finally:
             self._is_draining = False
-            pool.listener.forget(self._has_news.set)
+            reader.pool.listener.forget(self._has_news.set)
             await explaining.cancel()
 
-    async def _poll(self, reader: OutboxReader, listener: NotifyListener) -> Coverage:
+    async def _poll(self, reader: OutboxReader) -> Coverage:
         await reader.check_format()
-        await reader.register(follower := self._follower())
+        await reader.fetch(_REGISTER, follower := self._follower(), self._retention)
         coverage = await reader.coverage(self._plan)
         # An inexact feed wakes nobody, so that its changes cost one flush for each poll at most.
-        channels = [feed.name for feed in self._feeds if feed.name not in coverage.inexact]
+        channels = [name for name in reader.feed_names if name not in coverage.inexact]
         with own_errors("listening to the outbox"):
             async with asyncio.timeout(self._settings.timeout):
-                await listener.listen(channels, self._has_news.set)
+                await reader.pool.listener.listen(channels, self._has_news.set)
         await self._drain(reader, coverage)
-        await reader.prune(follower)
+        # These delete the changes that every follower has passed.
+        await reader.fetch(_EXPIRE, follower)
+        await reader.fetch(_PRUNE)
         for reason in set(coverage.inexact.values()) - self._warnings:
             self._warnings.add(reason)
             message = "each change of a table invalidates the whole namespace"
@@ -303,10 +254,8 @@ class Drainer:
         return coverage
 
     async def _explain(self) -> None:
-        if self._origin is not None:
-            # The loads report a query that fails. Until it has a plan, no table's keys pass.
-            with suppress(CacheError, TimeoutError):
-                self._plan = await plan_of(self._origin, self._has_own_tags)
+        # Until the query has a plan, no table's keys pass.
+        self._plan = await plan_of(self._namespace_settings) or self._plan
 
     async def _keep_explaining(self) -> None:
         """Renews the plan beside the polls, so that a locked table or silent replica stops none."""
@@ -315,25 +264,35 @@ class Drainer:
             await self._explain()
 
     async def _drain(self, reader: OutboxReader, coverage: Coverage) -> None:
+        """Invalidates what has changed since the follower's position, and moves that on."""
         self._has_news.clear()
-        follower = self._follower()
-        bounds = self._limits.max_key_bytes, self._limits.max_pending_invalidations
-        while not (changes := await reader.read(follower, coverage, *bounds)):
-            await reader.register(follower)
-        if changes.why_all:
-            await self._flush(changes.why_all)
-        # Keys go first, since a tagged page may be built from their cached values.
-        for keys in slices(changes.keys):
-            await self._fleet.invalidate(Invalidation(self._namespace, keys, source="postgres"))
-            self._keys += len(keys)
-        for tags in slices(changes.tags):
-            await self._fleet.invalidate(Invalidation(self._namespace, (), tags, source="postgres"))
-            self._tags += len(tags)
-        await reader.advance(changes)
+        follower, most = self._follower(), self._limits.max_pending_invalidations
+        wanted = reader.feed_names, self._limits.max_key_bytes, most + 1, list(coverage.inexact)
+        while not (rows := await reader.fetch(_READ, follower, *wanted)):
+            await reader.fetch(_REGISTER, follower, self._retention)
+        row = rows[0]
+        if row["since"] is None:
+            await self._flush("this fleet has no position in the outbox")
+        elif row["digest"] != coverage.digest:
+            await self._flush("the tables or their triggers have changed")
+        elif None in row["names"]:
+            await self._flush("a table was truncated, or a changed row's key is not known")
+        elif len(row["names"]) > most:
+            await self._flush("more rows changed than limits.max_pending_invalidations")
+        else:
+            namespace, writer = self._namespace, self._fleet.writer
+            # Keys go first, since a tagged page may be built from their cached values.
+            for keys in slices(_names_from(row, coverage.key_feeds)):
+                await writer.invalidate(Invalidation(namespace, keys, source="postgres"))
+                self._keys += len(keys)
+            for tags in slices(_names_from(row, coverage.tag_feeds)):
+                await writer.invalidate(Invalidation(namespace, (), tags, source="postgres"))
+                self._tags += len(tags)
+        await reader.fetch(_ADVANCE, follower, row["since"], row["until"], coverage.digest)
 
     async def _flush(self, reason: str) -> None:
         copies = Invalidation(self._namespace, all=True, source="postgres", spared_from=COPIES_ONLY)
-        await self._fleet.invalidate(copies)
+        await self._fleet.writer.invalidate(copies)
         self._flushes += 1
         if reason != self._flush_reason:
             log.info("invalidated the namespace", namespace=self._namespace, reason=reason)
@@ -346,7 +305,7 @@ class Drainer:
     async def _hears_news(self, until: float) -> bool:
         with suppress(TimeoutError):
             if (seconds := until - self._clock()) > 0:
-                return await asyncio.wait_for(self._has_news.wait(), seconds)
+                return await wait_at_most(self._has_news.wait(), seconds)
         return False
 
     def _report(self, problem: str) -> None:

@@ -9,7 +9,7 @@ import structlog
 from pannier_sidecar.cache.model import CacheError
 from pannier_sidecar.cache.namespace import Namespace
 from pannier_sidecar.cache.ports import ANY_LOAD, Origin, Unavailable
-from pannier_sidecar.cache.prewarm import prewarm
+from pannier_sidecar.cache.prewarm import Prewarm
 from pannier_sidecar.cache.store import Store
 from pannier_sidecar.cache.validity import KnownKeys
 from pannier_sidecar.config.changes import schema_of
@@ -17,6 +17,7 @@ from pannier_sidecar.config.namespace_settings import RefreshSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.connection import LONGEST_PAUSE
+from pannier_sidecar.tasks import wait_at_most
 from pannier_sidecar.workers.election import Election
 
 log = structlog.get_logger()
@@ -40,7 +41,7 @@ async def warm_start(fleet: RedisFleet) -> None:
             hottest = await session.main.call("ZRANGE", ranking, 0, settings.max_keys - 1, "REV")
             keys = [key.decode(errors="replace") for key in hottest]
             async with aclosing(
-                prewarm(namespace.store, namespace.reader, keys, load=False)
+                Prewarm(namespace.store, namespace.reader, keys, load=False)
             ) as progress:
                 async for warmed in progress:
                     copied += sum(each.found for each in warmed)
@@ -112,7 +113,7 @@ async def keep_listing(
         members = fleet.follower.member_count if fleet else 1
         await asyncio.sleep(random.uniform(0, min(every, members * SPREAD_PER_MEMBER)))
         try:
-            count = await known.rebuild(origin.list_keys(), context.trust.position, context.clock())
+            count = await known.rebuild(origin, context.trust.position, context.clock())
         except CacheError as error:
             log.warning("cannot list the keys", namespace=store.name, reason=error.message)
             # An old filter would go on refusing keys that were created with no invalidation.
@@ -125,4 +126,4 @@ async def keep_listing(
                 "more keys than bloom.capacity: more absent keys get through", namespace=store.name
             )
         with suppress(TimeoutError):
-            await asyncio.wait_for(known.was_discarded.wait(), every)
+            await wait_at_most(known.was_discarded.wait(), every)

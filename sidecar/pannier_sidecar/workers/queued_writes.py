@@ -1,11 +1,11 @@
 """Write-behind: a Set is acknowledged once it is queued in Redis, and delivered later.
 
-`QueuedOrigin` queues it, `Deliverer` takes it to the origin, and `Invalidator` ends its copies.
+`QueuedOrigin` queues it. `Deliverer` takes it to the origin, and then ends its copies.
 """
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
@@ -16,6 +16,7 @@ from pannier_sidecar.cache.ports import (
     Fleet,
     Invalidation,
     Load,
+    OnPage,
     Unavailable,
     Written,
 )
@@ -24,7 +25,7 @@ from pannier_sidecar.fleet.write_queue.format import Unreadable, decode
 from pannier_sidecar.fleet.write_queue.queue import BATCH_BYTES, Claim, Depth, Outcome, WriteQueue
 from pannier_sidecar.origins.gateway import Gateway
 from pannier_sidecar.origins.layered import LayeredOrigin
-from pannier_sidecar.tasks import TaskGroup, Wakeup
+from pannier_sidecar.tasks import TaskGroup, Wakeup, wait_at_most
 
 log = structlog.get_logger()
 
@@ -51,23 +52,22 @@ OUTCOMES: dict[Code, Outcome] = {
 
 
 class QueuedOrigin(LayeredOrigin):
-    def __init__(self, queue: WriteQueue, origin: Gateway, on_queued: Callable[[], None]) -> None:
+    def __init__(self, queue: WriteQueue, origin: Gateway, has_writes: Wakeup) -> None:
         super().__init__(origin)
         self._check_key = origin.check_key
         self._queue = queue
-        self._on_queued = on_queued
+        self._has_writes = has_writes
 
     async def write(self, key: str, record: Record) -> Written:
         self._check_key(key)
         await self._queue.add(key, record)
-        self._on_queued()
+        self._has_writes.set()
         return Written(0, None)
 
-    async def list_keys(self) -> AsyncIterator[list[str]]:
+    async def list_keys(self, on_page: OnPage) -> None:
         async for page in self._queue.pending_keys():
-            yield page
-        async for page in self._origin.list_keys():
-            yield page
+            await on_page(page)
+        await self._origin.list_keys(on_page)
 
     async def _read_layer(self, load: Load) -> Record | None:
         return await self._queue.pending(load.key)
@@ -87,19 +87,21 @@ class QueuedOrigin(LayeredOrigin):
 
 
 class Deliverer:
-    def __init__(self, queue: WriteQueue, origin: Gateway, on_reported: Callable[[], None]) -> None:
-        self.outcomes = Counter[Outcome]()
+    def __init__(self, queue: WriteQueue, origin: Gateway, fleet: Fleet) -> None:
+        self.has_writes = Wakeup()
+        self._has_reported = Wakeup()
         self._queue = queue
         self._settings = queue.settings
         self._origin = origin
-        self._on_reported = on_reported
-        self._wakeup = Wakeup()
-        self.wake = self._wakeup.set
+        self._fleet = fleet
         self._loop = asyncio.get_running_loop()
         self._tasks = TaskGroup()
         self._is_stalled = False
+        self._outcomes = Counter[Outcome]()
+        self._depth = Depth()
+        self._is_measured = False
 
-    async def run(self) -> None:
+    async def deliver(self) -> None:
         backoff = Backoff()
         while True:
             # A batch outlives this worker's cancellation, so that its outcome is still reported.
@@ -109,12 +111,60 @@ class Deliverer:
                 continue
             backoff.reset()
             if not was_full:
-                await self._wakeup.sleep(POLL_EVERY)
+                await self.has_writes.sleep(POLL_EVERY)
                 await asyncio.sleep(self._settings.batch_window)
+
+    async def invalidate(self) -> None:
+        """Invalidates each key whose write has left the queue.
+
+        The cached copy of that write lacks the origin's version and tags, and the origin may have
+        refused it. The queue itself lists such keys, so none is lost when a sidecar dies.
+        """
+        queue = self._queue
+        while True:
+            await self._has_reported.sleep(POLL_EVERY)
+            with suppress(Unavailable):
+                ticket, keys = await queue.take_changed()
+                while keys:
+                    await self._fleet.writer.invalidate(
+                        Invalidation(queue.namespace, keys, source="set")
+                    )
+                    await queue.clear_changed(ticket, keys)
+                    ticket, keys = await queue.take_changed()
+
+    async def measure(self) -> None:
+        while True:
+            try:
+                self._depth, self._is_measured = await self._queue.measure(), True
+            except Unavailable:
+                self._is_measured = False
+            await asyncio.sleep(POLL_EVERY)
+
+    def metrics(self) -> dict[tuple[str, str], Callable[[], float]]:
+        outcomes = self._outcomes
+        rows: dict[tuple[str, str], Callable[[], float]] = {
+            ("queued", "Keys whose last write the origin lacks"): lambda: self._depth.queued,
+            ("oldest_seconds", "How long the oldest has waited"): lambda: (
+                self._depth.oldest_ms / 1000
+            ),
+            ("settling", "Delivered writes that will be repeated"): lambda: self._depth.settling,
+            ("dead_letters", "Writes that the origin kept refusing"): lambda: (
+                self._depth.dead_letters
+            ),
+            ("bytes", "What counts toward write_behind.max_bytes"): lambda: self._depth.used_bytes,
+            ("reachable", "0 while the queue cannot be measured"): lambda: self._is_measured,
+            ("delivered_total", "Writes that the origin took"): lambda: outcomes["delivered"],
+            ("refused_total", "Attempts that the origin refused"): lambda: outcomes["refused"],
+            ("failed_total", "Attempts that found the origin down, busy or silent"): lambda: (
+                outcomes["failed"] + outcomes["timed out"]
+            ),
+            ("unreadable_total", "Attempts at unreadable writes"): lambda: outcomes["unreadable"],
+        }
+        return {(f"cache_write_behind_{name}", text): read for (name, text), read in rows.items()}
 
     async def close(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._tasks.wait(), STOP_PATIENCE)
+            await wait_at_most(self._tasks.wait(), STOP_PATIENCE)
         await self._tasks.cancel()
 
     async def _deliver_batch(self) -> bool:
@@ -176,60 +226,14 @@ class Deliverer:
                 if dead_letters := await self._queue.report(claim, outcomes):
                     namespace = self._queue.namespace
                     log.error("writes became dead letters", namespace=namespace, count=dead_letters)
-                self._on_reported()
+                self._has_reported.set()
                 return
             await asyncio.sleep(backoff.pause())
 
     def _count(self, outcomes: dict[str, tuple[Outcome, str]]) -> None:
-        self.outcomes.update(outcome for outcome, _ in outcomes.values())
+        self._outcomes.update(outcome for outcome, _ in outcomes.values())
         was_stalled, reasons = self._is_stalled, dict(outcomes.values())
         self._is_stalled = reasons.keys().isdisjoint(("delivered", "refused"))
         if self._is_stalled and not was_stalled:
             reason = "; ".join(reasons.values())
             log.warning("cannot deliver writes", namespace=self._queue.namespace, reason=reason)
-
-
-# The workers beside delivery: invalidating what left the queue, and measuring the queue.
-
-
-class Invalidator:
-    """Invalidates each key whose write has left the queue.
-
-    The cached copy of that write lacks the origin's version and tags, and the origin may have
-    refused it. The queue itself lists such keys, so none is lost when a sidecar dies.
-    """
-
-    def __init__(self, queue: WriteQueue, fleet: Fleet) -> None:
-        self._queue = queue
-        self._fleet = fleet
-        self._wakeup = Wakeup()
-        self.wake = self._wakeup.set
-
-    async def run(self) -> None:
-        while True:
-            await self._wakeup.sleep(POLL_EVERY)
-            with suppress(Unavailable):
-                while await self._invalidate_some():
-                    pass
-
-    async def _invalidate_some(self) -> bool:
-        ticket, keys = await self._queue.take_changed()
-        if keys:
-            await self._fleet.invalidate(Invalidation(self._queue.namespace, keys, source="set"))
-            await self._queue.clear_changed(ticket, keys)
-        return bool(keys)
-
-
-class Gauges:
-    def __init__(self, queue: WriteQueue) -> None:
-        self.depth = Depth()
-        self.is_current = False
-        self._queue = queue
-
-    async def run(self) -> None:
-        while True:
-            try:
-                self.depth, self.is_current = await self._queue.measure(), True
-            except Unavailable:
-                self.is_current = False
-            await asyncio.sleep(POLL_EVERY)

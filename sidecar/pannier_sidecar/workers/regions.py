@@ -6,16 +6,16 @@ place is lost or the log has a gap, every namespace's copies are invalidated.
 """
 
 import asyncio
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import closing, suppress
 
 import structlog
 
 from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation, Token, Unavailable
 from pannier_sidecar.config.redis_settings import RedisConnectionSettings
 from pannier_sidecar.fleet.fleet import RedisFleet
+from pannier_sidecar.fleet.log.change import Change
 from pannier_sidecar.fleet.log.confirming import Relayed, note_relayed, read_time
-from pannier_sidecar.fleet.log.entries import ENTRIES_PER_READ, Change, Cursor, Page
+from pannier_sidecar.fleet.log.entries import ENTRIES_PER_READ, Cursor, Page
 from pannier_sidecar.fleet.log.members import confirmation, region_sender
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.connection import Backoff, Connection, Refused
@@ -35,7 +35,7 @@ class RegionFollower:
         self._region = region
         self._remote = open_topology(redis)
         self._term = fleet.settings.max_invalidation_delay
-        self._election = Election(fleet, f"role:region:{region}", self._term)
+        self.election = Election(fleet, f"role:region:{region}", self._term)
         self._place_key = fleet.topology.keys.control(f"place:{region}")
         self._confirming = TaskGroup()
         self._has_failed_keys = False
@@ -46,27 +46,23 @@ class RegionFollower:
             while True:
                 await self._fleet.connections.next_session()
                 try:
-                    wait = await self._election.hold() or await self._follow()
+                    wait = await self.election.hold() or await self._follow()
                     backoff.reset()
                 except Unavailable as failure:
                     log.warning("cannot follow a region", region=self._region, reason=str(failure))
-                    await self.resign()  # Another sidecar may be able to reach it.
+                    await self.election.resign()  # Another sidecar may be able to reach it.
                     wait = backoff.pause()
                 await asyncio.sleep(wait)
         finally:
             self._remote.close()
             self._confirming.close()
 
-    async def resign(self) -> None:
-        await self._election.resign()
-
     async def _follow(self) -> float:
         """Relays until another sidecar has the role, and returns the seconds left to that one."""
         block = self._term / READS_PER_TERM
         address, log_keys = await self._remote.primary(), self._remote.keys.log_keys
-        remote = await self._remote.connect(address, may_block=block)
-        try:
-            while not (wait := await self._election.hold()):
+        with closing(await self._remote.connect(address, may_block=block)) as remote:
+            while not (wait := await self.election.hold()):
                 began = await read_time(self._fleet.connections.session())
                 await self._remote.confirm(address)
                 place = await self._read_place()
@@ -87,8 +83,6 @@ class RegionFollower:
                     "STREAMS", log_keys[0], f"{reached.position}-0",
                 )  # fmt: skip
             return wait
-        finally:
-            remote.close()
 
     async def _note_complete(self, remote: Connection, relayed: Relayed) -> None:
         """Notes how far the region has been relayed, unless it has had a failover.
@@ -115,7 +109,8 @@ class RegionFollower:
             log.warning("a region's log may have a gap; invalidating all", region=self._region)
             for name in fleet.settings.namespaces:
                 copies = Invalidation(name, all=True, source="region", spared_from=COPIES_ONLY)
-                fleet.writer.submit(replace(copies, relayed=True))
+                copies.relayed = True
+                fleet.writer.submit(copies)
             await fleet.writer.drain()
             return Token(page.epoch, *page.head)
         if not changes:
@@ -156,7 +151,7 @@ class RegionFollower:
     ) -> None:
         sender = region_sender(self._fleet.settings.region or "")
         with suppress(Unavailable):
-            await self._fleet.purger.purge(token, in_every_region=False)
+            await self._fleet.confirmer.purge(token, in_every_region=False)
             for nonce, change in asking:
                 inbox = self._remote.keys.inbox(change.member)
                 remote.call("PUBLISH", inbox, confirmation(nonce, sender))
@@ -167,4 +162,5 @@ def _relayed(change: Change) -> Invalidation | None:
     if (invalidation := change.invalidation) is None:
         return None
     spared_from = COPIES_ONLY if change.spared_from == COPIES_ONLY else 0
-    return replace(invalidation, relayed=True, spared_from=spared_from)
+    invalidation.relayed, invalidation.spared_from = True, spared_from
+    return invalidation

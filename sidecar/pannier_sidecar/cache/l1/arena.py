@@ -10,21 +10,20 @@ import struct
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from typing import Final
 
 from pannier_sidecar.cache.l1.slots import Slots
 
-_CHUNK_BYTES = 1 << 20
-_OWNER = struct.Struct("=I")
+_CHUNK_BYTES: Final = 1 << 20
+_OWNER: Final = struct.Struct("=I")
 """The end of a cell names its slot, so that it can be moved."""
 
 
-@lru_cache(maxsize=4096)
 def cell_bytes(record_bytes: int) -> int:
     """Rounds up to one of 16 sizes per doubling, which wastes 3% on average."""
     needed = record_bytes + _OWNER.size
-    step = 1 << max(4, needed.bit_length() - 5)
-    return -(-needed // step) * step
+    step = 16 if needed < 512 else 1 << needed.bit_length() - 5
+    return needed + -needed % step
 
 
 @dataclass(slots=True)

@@ -21,36 +21,45 @@ shapes and the traces of `benchmarks.l1.hit_ratio`.
 
 from array import array
 from collections import deque
+from sys import maxsize
+from typing import Final
 from zlib import crc32
 
 from pannier_sidecar.cache.l1.slots import NONE, Slots, bucket_of, buddies_of
 
-_WINDOW, _PROBATION, _PROTECTED, _NEGATIVE = 1, 2, 3, 4
+_WINDOW: Final = 1
+_PROBATION: Final = 2
+_PROTECTED: Final = 3
+_NEGATIVE: Final = 4
 
-NEGATIVE_SHARE = 0.05
-_MARGIN = 0.04
+NEGATIVE_SHARE: Final = 0.05
+_MARGIN: Final = 0.04
 """The share of the cache that is on probation, and the width of the window's margin."""
-_SMALLEST_WINDOW = 0.01
-_FIRST_WINDOW = 0.03
-_GROWTH, _SHRINKAGE = 1.7, -3.5
+_SMALLEST_WINDOW: Final = 0.01
+_FIRST_WINDOW: Final = 0.03
+_GROWTH: Final = 1.7
+_SHRINKAGE: Final = -3.5
 """Entries by which one sign moves the window. Shrinking is safer: it costs a key one miss."""
-_TREND_RATE, _TREND_BOOST = 0.04, 20
+_TREND_RATE: Final = 0.04
+_TREND_BOOST: Final = 20
 """While the last few dozen signs agree, the traffic has changed, and steps are this much longer."""
-_INCUMBENCY = 1.6
+_INCUMBENCY: Final = 1.6
 """A candidate must be this much better: it is judged at its best moment, and the victim is not."""
-_RARE_TICKS, _RARE_READS = 1.4, 5
+_RARE_TICKS: Final = 1.4
+_RARE_READS: Final = 5
 """A gap past both, per entry, is too long. A popular key is back sooner now and then; a key of a
 periodic sweep never is."""
-_TICKS_PER_PAIR, _PAIR_BURST = 32, 1024
+_TICKS_PER_PAIR: Final = 32
+_PAIR_BURST: Final = 1024
 """Two reads close together mark a key turning hot, unless most keys come in such pairs, as a
 database's do. So only one pair in this many ticks may enter the contest."""
-_LIFETIME = 20
+_LIFETIME: Final = 20
 """In ticks per entry. History halves in this time, and a victim this idle per read is dead."""
-_SAMPLE = 6
+_SAMPLE: Final = 6
 """Protected entries that are looked at to put one on probation."""
-_PATIENCE = 16
+_PATIENCE: Final = 16
 """Entries that one search may pass over, so that it ends soon even if all have been read."""
-_MAX_AWAITED = 16_384
+_MAX_AWAITED: Final = 16_384
 """Keys that were read and whose values have yet to come."""
 
 
@@ -84,7 +93,7 @@ class Policy:
         self._next_pair_at = 0
         self._trend = 0.0
         self._rescued_at = 0
-        self._evicted_at = float("-inf")
+        self._evicted_at = -maxsize
         self.resize(max_weight, max_entries)
 
     def resize(self, max_weight: int, max_entries: int | None) -> None:
@@ -339,15 +348,15 @@ class Policy:
 # that cell overwrites it. A cell carries its own age, so nothing ever has to pass over all of them.
 
 
-MAX_READS = 15
-CELLS_PER_ENTRY = 5
+MAX_READS: Final = 15
+CELLS_PER_ENTRY: Final = 5
 """With fewer, the policy loses to TinyLFU on flat Zipf traffic."""
 
 # A cell, from the top: 23 bits of the fingerprint, a tick in 36, the flag, and reads in 4.
-_TICK_MASK = (1 << 36) - 1
-_TICK_SHIFT = 5
-_CHECK_SHIFT = 41
-_TURNED_AWAY = 16
+_TICK_MASK: Final = (1 << 36) - 1
+_TICK_SHIFT: Final = 5
+_CHECK_SHIFT: Final = 41
+_TURNED_AWAY: Final = 16
 
 
 class Ghosts:
@@ -382,4 +391,4 @@ class Ghosts:
 
     def _cell_of(self, fingerprint: int) -> int:
         # A CRC is linear, so similar keys would collide in patterns. The product breaks them up.
-        return bucket_of(fingerprint * 0x9E3779B97F4A7C15 >> 32, len(self._cells))
+        return bucket_of(fingerprint * 0x9E3779B97F4A7C15 >> 32 & 0xFFFFFFFF, len(self._cells))

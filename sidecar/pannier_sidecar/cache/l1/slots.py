@@ -2,16 +2,18 @@
 
 from array import array
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Final
+
+from mypy_extensions import i64
 
 # Rows of numbers, one for each entry, and linked lists of those rows.
 
 
-NONE = 0
+NONE: Final = 0
 """Slot 0 is never given out."""
 
-_VACANT = 0
-_GROWTH = 32
+_VACANT: Final = 0
+_GROWTH: Final = 32
 
 
 class Slots:
@@ -146,13 +148,13 @@ class Rings:
 # A dict rebuilds itself all at once. This table splits or merges a few buckets at a time.
 
 
-def bucket_of(code: int, buckets: int) -> int:
+def bucket_of(code: i64, buckets: int) -> int:
     """Maps a code to its bucket.
 
     When `buckets` grows by one, only the codes of one bucket, its buddy, change places.
     """
     mask = (1 << buckets.bit_length()) - 1
-    bucket = code & mask
+    bucket: int = code & mask
     return bucket if bucket < buckets else bucket & (mask >> 1)
 
 
@@ -167,21 +169,16 @@ class Index:
         self.codes = slots.column("q")
         self.chain = slots.column("I")
         self.buckets = array("I", [NONE])
-        self.mask = 1
-        """The mask of `bucket_of`, kept ready for lookups."""
         slots.on_resize.append(self._fit)
 
-    def find(self, code: int) -> int:
-        buckets, bucket = self.buckets, code & self.mask
-        slot = buckets[bucket if bucket < len(buckets) else bucket & self.mask >> 1]
+    def find(self, code: i64) -> int:
+        slot = self.buckets[bucket_of(code, len(self.buckets))]
         while slot and self.codes[slot] != code:
             slot = self.chain[slot]
         return slot
 
-    def add(self, code: int, slot: int) -> None:
-        buckets, bucket = self.buckets, code & self.mask
-        if bucket >= len(buckets):
-            bucket &= self.mask >> 1
+    def add(self, code: i64, slot: int) -> None:
+        buckets, bucket = self.buckets, bucket_of(code, len(self.buckets))
         self.codes[slot] = code
         self.chain[slot] = buckets[bucket]
         buckets[bucket] = slot
@@ -201,15 +198,13 @@ class Index:
             chains += self.buckets[buddies]
             self.buckets[buddies] = emptied = array("I", [NONE]) * (buddies.stop - buddies.start)
             self.buckets += emptied
-        self.mask = (1 << buckets.bit_length()) - 1
-        add, codes, chain = self.add, self.codes, self.chain
         for slot in chains:
             while slot:
-                following = chain[slot]
-                add(codes[slot], slot)
+                following = self.chain[slot]
+                self.add(self.codes[slot], slot)
                 slot = following
 
-    def _replace(self, old: int, new: int, code: int) -> None:
+    def _replace(self, old: int, new: int, code: i64) -> None:
         bucket = bucket_of(code, len(self.buckets))
         slot = self.buckets[bucket]
         if slot == old:
@@ -223,9 +218,9 @@ class Index:
 # Finds expired entries without looking at the others.
 
 
-_STEPS_PER_SECOND = 8
-_FOREVER = 2.0**50
-_LAST_STEP = int(_FOREVER) * _STEPS_PER_SECOND
+_STEPS_PER_SECOND: Final = 8
+_FOREVER: Final = 2.0**50
+_LAST_STEP: Final = int(_FOREVER) * _STEPS_PER_SECOND
 
 
 class Expiry:

@@ -4,19 +4,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
+from random import random
+from typing import Final
+
+from mypy_extensions import i64
 
 from pannier_sidecar.cache.l1.arena import Arena, cell_bytes
 from pannier_sidecar.cache.l1.policy import Policy
 from pannier_sidecar.cache.l1.slots import NONE, Expiry, Index, Slots
 from pannier_sidecar.cache.l1.tags import TagTicks
 
-ROW_BYTES = 152
+ROW_BYTES: Final = 152
 """An entry's columns, bucket and history, with the 1/16 that a growing array keeps spare."""
 
-_SLICE = 128
+_SLICE: Final = 128
 """Small entries that are freed in one go: about a millisecond."""
-_BYTES_PER_STEP = 16_384
+_BYTES_PER_STEP: Final = 16_384
 """Freeing this much of a large entry takes as long as freeing a small one."""
+_MAX_TRIES_PER_DRAW: Final = 20
+"""A table with a smaller share of L1 than one in this many gets a smaller sample."""
 
 
 def weight_of(record_bytes: int) -> int:
@@ -77,12 +83,22 @@ class Storage:
         for slot in range(self._slots.count, NONE, -1):
             yield slot if is_taken(slot) and labels[slot] == generation else NONE
 
+    def draw(self, generation: int, about: int) -> Iterator[int]:
+        """Slots at random, of which about so many belong to the generation."""
+        tries = about * self._slots.count // max(self.tallies[generation].entries, 1)
+        for _ in range(min(tries, about * _MAX_TRIES_PER_DRAW)):
+            yield 1 + int(random() * self._slots.count)
+
+    def belongs(self, slot: int, generation: int) -> bool:
+        is_taken = slot <= self._slots.count and self._slots.is_taken(slot)
+        return is_taken and self.generations.labels[slot] == generation
+
     def flush(self, generation: int) -> None:
         self.tallies.pop(generation).entries = 0
         if generation in self.generations.heads:
             self._flushed.append(generation)
 
-    def add(self, generation: int, code: int, fingerprint: int, weight: int, found: bool) -> int:
+    def add(self, generation: int, code: i64, fingerprint: int, weight: int, found: bool) -> int:
         """Returns a slot, for which room has been made. The caller must `fill` it."""
         slot, policy = self._slots.take(), self.policy
         policy.add(slot, fingerprint, weight, found=found)
@@ -175,12 +191,21 @@ class Storage:
 # Copies of the hottest replies as Python objects, which answer much faster than the arena.
 
 
-Replies = dict[str, tuple[bytes, float, int]]
-"""One table's hot replies: for each key its reply, its `serve_until` and its slot."""
+class HotReply:
+    __slots__ = ("reply", "serve_until", "slot")
 
-_OBJECT_BYTES = 450
+    def __init__(self, reply: bytes, serve_until: float, slot: int) -> None:
+        self.reply = reply
+        self.serve_until = serve_until
+        self.slot = slot
+
+
+Replies = dict[str, HotReply]
+"""One table's hot replies, by key."""
+
+_OBJECT_BYTES: Final = 450
 """What a copy costs besides its key and reply."""
-_TAG_BYTES = 200
+_TAG_BYTES: Final = 200
 
 
 class HotReplies:
@@ -192,10 +217,8 @@ class HotReplies:
         self._places: dict[int, tuple[Replies, str]] = {}
         self._slots_by_tag_bucket: defaultdict[int, list[int]] = defaultdict(list)
 
-    def offer(
-        self, replies: Replies, key: str, hot: tuple[bytes, float, int], tag_buckets: set[int]
-    ) -> None:
-        reply, _, slot = hot
+    def offer(self, replies: Replies, key: str, hot: HotReply, tag_buckets: set[int]) -> None:
+        reply, slot = hot.reply, hot.slot
         size = key.__sizeof__() + len(reply) + _OBJECT_BYTES + _TAG_BYTES * len(tag_buckets)
         if size > self.max_bytes // 3:
             return

@@ -3,24 +3,27 @@
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, filterfalse, islice
+from typing import Final
+
+from mypy_extensions import i64
 
 from pannier_sidecar.cache.l1 import record
 from pannier_sidecar.cache.l1.policy import fingerprint_of
 from pannier_sidecar.cache.l1.record import HIT_FIELDS, KEY_START, VALIDITY
 from pannier_sidecar.cache.l1.slots import NONE
-from pannier_sidecar.cache.l1.storage import Replies, Storage, Tally, weight_of
+from pannier_sidecar.cache.l1.storage import HotReply, Replies, Storage, Tally, weight_of
 from pannier_sidecar.cache.l1.tags import NO_TAG_BUCKET
 from pannier_sidecar.cache.model import Entry
 
-_READS_PER_NOTICE = 32
+_READS_PER_NOTICE: Final = 32
 """One read in this many makes its reply a hot one, and its key a candidate for `hottest`."""
-_FIRST_NOTICE = 2
+_FIRST_NOTICE: Final = 2
 """This read already makes a candidate, but it is too early for a hot reply."""
 
-_ANSWERED_KEY_BYTES = 120
+_ANSWERED_KEY_BYTES: Final = 120
 """What noting an answered key costs, besides its characters."""
 
-_unpack_hit_fields = HIT_FIELDS.unpack_from
+_unpack_hit_fields: Final = HIT_FIELDS.unpack_from
 
 
 class L1:
@@ -95,47 +98,41 @@ class Table:
         return self._tally.expired
 
     def hit(self, key: str, now: float) -> bytes | None:
-        """The reply, counted as a read, before its `serve_until`. A None leaves no trace.
+        """The reply, counted as a read, before its `serve_until`. A None leaves no trace."""
+        if (hot := self._hot.get(key)) is None:
+            return self._hit_in_arena(key, now)
+        if now >= hot.serve_until:
+            return None
+        self._policy.hit(hot.slot)
+        self.hits += 1
+        return hot.reply
 
-        `Index.find`, `Arena.locate` and `Policy.hit` are written out: calls would add a sixth.
-        """
-        policy = self._policy
-        if (hot := self._hot.get(key)) is not None:
-            reply, serve_until, slot = hot
-            if now >= serve_until:
-                return None
-            policy.reads[slot] += 1
-        else:
-            index, arena, code = self._index, self._arena, hash(key) ^ self._generation
-            buckets, codes, bucket = index.buckets, index.codes, code & index.mask
-            slot = buckets[bucket if bucket < len(buckets) else bucket & index.mask >> 1]
-            while slot and codes[slot] != code:
-                slot = index.chain[slot]
-            if not slot:
-                return None
-            chunk, at = arena.chunks[arena.chunk_ids[slot]], arena.offsets[slot]
-            serve_until, tick, key_end, reply_end, a, b, c = _unpack_hit_fields(chunk, at)
-            if now >= serve_until or chunk[at + KEY_START : at + key_end] != key.encode():
-                return None
-            if a != NO_TAG_BUCKET:
-                ticks = self._tag_ticks.by_bucket
-                if ticks[a] > tick or ticks[b] > tick or ticks[c] > tick:
-                    if self._is_invalidated(record.read_entry(chunk, at)):
-                        return None
-                    VALIDITY.pack_into(chunk, at, serve_until, self._tag_ticks.tick)
-            reply = chunk[at + key_end : at + reply_end]
-            reads = policy.reads[slot] = policy.reads[slot] + 1
-            if self._storage.room_for_answered > 0 and key not in self._answered:
-                self._note_answered(key)
-            if reads % _READS_PER_NOTICE == _FIRST_NOTICE:
-                self._notice(slot)
-                if reads > _FIRST_NOTICE:
-                    tag_buckets = {a, b, c} - {NO_TAG_BUCKET}
-                    self._storage.hot.offer(self._hot, key, (reply, serve_until, slot), tag_buckets)
-        policy.used_at[slot] = policy.now
-        policy.hits += 1
+    def _hit_in_arena(self, key: str, now: float) -> bytes | None:
+        if not (slot := self._index.find(self._code_of(key))):
+            return None
+        chunk, at = self._arena.locate(slot)
+        fields: tuple[float, int, int, int, int, int, int] = _unpack_hit_fields(chunk, at)
+        serve_until, tick, key_end, reply_end, a, b, c = fields
+        if now >= serve_until or chunk[at + KEY_START : at + key_end] != key.encode():
+            return None
+        if a != NO_TAG_BUCKET:
+            ticks = self._tag_ticks.by_bucket
+            if ticks[a] > tick or ticks[b] > tick or ticks[c] > tick:
+                if self._is_invalidated(record.read_entry(chunk, at)):
+                    return None
+                VALIDITY.pack_into(chunk, at, serve_until, self._tag_ticks.tick)
+        reply = chunk[at + key_end : at + reply_end]
+        reads = self._count_read(key, slot)
+        if reads > _FIRST_NOTICE and reads % _READS_PER_NOTICE == _FIRST_NOTICE:
+            hot = HotReply(reply, serve_until, slot)
+            self._storage.hot.offer(self._hot, key, hot, {a, b, c} - {NO_TAG_BUCKET})
         self.hits += 1
         return reply
+
+    def holds(self, key: str, now: float) -> bool:
+        """Whether the key has an entry that is before its `serve_until`. Leaves no trace."""
+        slot = self._find(key)
+        return slot != NONE and bool(now < VALIDITY.unpack_from(*self._arena.locate(slot))[0])
 
     def peek(self, key: str) -> Entry | None:
         """The entry, whatever its times and tags. Leaves no trace."""
@@ -147,15 +144,12 @@ class Table:
         if not (slot := self._find(key)):
             self._policy.miss(fingerprint_of(key.encode(), self._number))
             return None
-        if self._storage.room_for_answered > 0 and key not in self._answered:
-            self._note_answered(key)
-        if self._policy.hit(slot) % _READS_PER_NOTICE == _FIRST_NOTICE:
-            self._notice(slot)
+        self._count_read(key, slot)
         return record.read_entry(*self._arena.locate(slot))
 
     def put(self, key: str, entry: Entry, *, serve_until: float, keep_until: float) -> None:
         """Stores the entry, unless it is larger than all of L1. This is not a read."""
-        storage, encoded_key, code = self._storage, key.encode(), hash(key) ^ self._generation
+        storage, encoded_key, code = self._storage, key.encode(), self._code_of(key)
         packed = record.pack(encoded_key, entry, serve_until, self._tag_ticks.tick)
         weight = weight_of(len(packed))
         fits = weight <= storage.max_bytes
@@ -200,7 +194,7 @@ class Table:
     def hottest(self, count: int) -> list[str]:
         """The most read of the found keys that were in demand lately, best first."""
         noticed = islice(self._storage.generations.members(self._generation), 2 * count + 1000)
-        hot = (slot for _, _, slot in self._hot.values())
+        hot = [each.slot for each in self._hot.values()]
         found = filterfalse(self._policy.is_negative, dict.fromkeys(chain(hot, noticed)))
         best = heapq.nlargest(count, found, key=self._policy.reads.__getitem__)
         return [record.read_key(*self._arena.locate(slot)).decode() for slot in best]
@@ -211,35 +205,60 @@ class Table:
         A hot reply's hit notes nothing, so its count of reads is compared instead.
         """
         reads, before = self._policy.reads, self._hot_reads
-        self._hot_reads = {key: reads[slot] for key, (_, _, slot) in self._hot.items()}
+        self._hot_reads = {key: reads[each.slot] for key, each in self._hot.items()}
         hot = [key for key, count in self._hot_reads.items() if before.get(key) != count]
         answered, self._answered = self._answered, set()
         return hot + list(answered.difference(hot))
 
-    def scan(self, prefix: str) -> Iterator[tuple[str, Entry, int] | None]:
-        """Each key with the prefix, its entry without the reply, and its weight. Leaves no trace.
+    def scan(self, prefix: str, suffix: str = "") -> Iterator[tuple[str, Entry, int] | None]:
+        """Each key with both affixes, its entry without the reply, and its weight. Leaves no trace.
 
         Any other row gives a None, so that the caller can pause however few keys match.
         """
-        start, generation = prefix.encode(), self._generation
+        start, end, generation = prefix.encode(), suffix.encode(), self._generation
         for slot in self._storage.scan(generation):
             if generation != self._generation:
                 return
-            if slot and (key := record.read_key(*self._arena.locate(slot))).startswith(start):
+            key = record.read_key(*self._arena.locate(slot)) if slot else b""
+            if slot and key.startswith(start) and key.endswith(end):
                 entry, size = record.read_outline(*self._arena.locate(slot))
                 yield key.decode(), entry, weight_of(size)
             else:
                 yield None
 
+    def sample(self, most: int) -> Iterator[tuple[str, int] | None]:
+        """Keys and their weights: all, or about `most` at random. It gives Nones as `scan` does."""
+        storage, generation = self._storage, self._generation
+        slots: Iterator[int]
+        if len(self) > most:
+            slots = storage.draw(generation, most)
+        else:
+            slots = iter(list(storage.generations.members(generation)))
+        for slot in slots:
+            if storage.belongs(slot, generation):
+                key = record.read_key(*self._arena.locate(slot))
+                yield key.decode(), self._policy.weights[slot]
+            else:
+                yield None
+
+    def _code_of(self, key: str) -> i64:
+        code: i64 = hash(key)
+        return code ^ self._generation
+
     def _find(self, key: str) -> int:
         # Equal keys have equal hashes, so an equal code also proves the generation.
-        slot = self._index.find(hash(key) ^ self._generation)
-        is_match = slot and record.read_key(*self._arena.locate(slot)) == key.encode()
+        slot = self._index.find(self._code_of(key))
+        is_match = slot != NONE and record.read_key(*self._arena.locate(slot)) == key.encode()
         return slot if is_match else NONE
 
-    def _note_answered(self, key: str) -> None:
-        self._answered.add(key)
-        self._storage.room_for_answered -= len(key) + _ANSWERED_KEY_BYTES
+    def _count_read(self, key: str, slot: int) -> int:
+        """Notes a read of the entry, and returns how many it has had."""
+        if self._storage.room_for_answered > 0 and key not in self._answered:
+            self._answered.add(key)
+            self._storage.room_for_answered -= len(key) + _ANSWERED_KEY_BYTES
+        if (reads := self._policy.hit(slot)) % _READS_PER_NOTICE == _FIRST_NOTICE:
+            self._notice(slot)
+        return reads
 
     def _notice(self, slot: int) -> None:
         if not self._policy.is_negative(slot):

@@ -7,15 +7,16 @@ bucket with a later tick has to be revalidated.
 
 from array import array
 from collections.abc import Sequence
+from typing import Final
 
 from pannier_sidecar.cache.model import ANY_TAG
 
-NO_TAG_BUCKET = 0
+NO_TAG_BUCKET: Final = 0
 """Its tick never changes."""
-_ANY_TAG_BUCKET = 1
+_ANY_TAG_BUCKET: Final = 1
 """Every invalidation advances it."""
-_BUCKETS = 1 << 15
-_BUCKETS_PER_ENTRY = 3
+_BUCKETS: Final = 1 << 15
+_BUCKETS_PER_ENTRY: Final = 3
 
 
 def buckets_of(tags: Sequence[str]) -> list[int]:

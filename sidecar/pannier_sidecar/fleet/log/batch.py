@@ -1,21 +1,24 @@
-"""Turns the changes that are sent to Redis together into as few log entries as will hold them."""
+"""Merges changes: a batch's into as few log entries as will hold them, and those to be retried."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from itertools import islice
+from typing import Final, Literal, NamedTuple
 
-from pannier_sidecar.cache.ports import Invalidation, Token, Write
+import structlog
+
+from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation, OnLogged, Token, Write
 from pannier_sidecar.fleet.log.entries import (
     MAX_CHARACTERS_PER_ENTRY,
     MAX_NAMES_PER_ENTRY,
     new_nonce,
     slices,
 )
-from pannier_sidecar.fleet.records import Layout
+
+log = structlog.get_logger()
 
 # One script must not hold Redis up for more than a few milliseconds.
-MAX_VALUE_BYTES_PER_ENTRY = 1 << 20
+MAX_VALUE_BYTES_PER_ENTRY: Final = 1 << 20
 
 Needs = Literal["both", "deletes", "entry"]
 """What an invalidation still needs. The log may have it already, while a Cluster's shard has missed
@@ -23,115 +26,120 @@ its deletes. And the key of an atomic operation with an unknown outcome keeps wh
 """
 
 
-@dataclass(slots=True, eq=False)
 class Submission:
     """One Invalidate, one write, or a slice of the backlog."""
 
-    invalidation: Invalidation
-    logged: asyncio.Future[Token]
-    begun_by: float
-    """When it had taken hold on this sidecar."""
-    write: Write | None = None
-    layout: Layout | None = None
-    """For a write: its namespace's layout when it was made."""
-    needs: Needs = "both"
-    is_retry: bool = False
-    """It comes from the backlog."""
-    times_sent_back: int = 0
-    known: bytes = b""
-    """What a script last sent it back with: the key's last entry, or its value's encoded tags."""
-    known_tags: Sequence[str] = ()
-    tags_alive_from: int = 0
-    """What Redis's marks say of those tags, if this sidecar has forgotten any."""
+    def __init__(
+        self,
+        invalidation: Invalidation,
+        begun_by: float,
+        write: Write | None = None,
+        needs: Needs = "both",
+        is_retry: bool = False,
+        is_repair: bool = False,
+    ) -> None:
+        self.invalidation = invalidation
+        self.begun_by = begun_by
+        """When it had taken hold on this sidecar."""
+        self.write = write
+        self.needs = needs
+        self.is_retry = is_retry
+        """It comes from the backlog."""
+        self.is_repair = is_repair
+        """Redis has lost it, so the roll call waits for it."""
+        self.logged: asyncio.Future[Token] = asyncio.Future()
+        self.on_end: OnLogged | None = None
+
+    def tell(self) -> None:
+        try:
+            if self.on_end is not None:
+                self.on_end(self.logged)
+        except Exception:  # The batch's other callers must still be told.
+            log.exception("answering a write failed")
 
 
-@dataclass(slots=True, eq=False)
 class Part:
     """What one log entry holds: keys, or tags, or `all`."""
 
-    invalidation: Invalidation
-    writes: list[Submission] = field(default_factory=list)
-    """For writes: one for each key, in order. They all need the same script."""
-    needs: Needs = "both"
-    undeleted: Sequence[str] = ()
-    """The keys whose Cluster shard was away."""
-    nonce: str = field(default_factory=new_nonce)
-    has_begun: bool = True
-    """It already holds on this sidecar, as all but conditional writes do."""
-    is_atomic: bool = False
-    has_tagged_originals: bool = False
-    """Its writes may leave some in Redis, so marks must outlast the originals that they end."""
-    crosses_slots: bool = False
-    """Redis has refused to change its values and the log in one script."""
+    def __init__(self, invalidation: Invalidation, needs: Needs = "both", nonce: str = "") -> None:
+        self.invalidation = invalidation
+        self.needs = needs
+        self.nonce = nonce or new_nonce()
+        self.writes: list[Write] = []
+        """For writes: one for each key, in order. They all need the same script."""
+        self.undeleted: Sequence[str] = ()
+        """The keys whose Cluster shard was away."""
+        self.has_tagged_originals = False
+        """Its writes may leave some in Redis."""
+        self.crosses_slots = False
+        """Redis has refused to change its values and the log in one script."""
+
+    @property
+    def has_begun(self) -> bool:
+        """It already holds on this sidecar, as all but conditional writes do."""
+        return not (self.writes and self.writes[0].is_conditional)
 
     def without_unchanged(self) -> Invalidation:
-        writes = [each.write for each in self.writes if each.write]
-        keys = [write.key for write in writes if write.outcome not in ("unchanged", "retry")]
-        return replace(self.invalidation, keys=keys)
+        keys = [write.key for write in self.writes if write.outcome not in ("unchanged", "retry")]
+        return self.invalidation.part(keys)
 
 
-def parts_of(batch: Sequence[Submission]) -> list[Part]:
-    """Writes come last, so that one which follows an Invalidate is not deleted by it."""
-    groups: dict[tuple[str, str, bool, int, Needs], list[Invalidation]] = {}
-    writes: dict[tuple[str, str, bool, bool, bool], list[Submission]] = {}
-    for submission in batch:
-        change, write = submission.invalidation, submission.write
-        if write is None:
-            group = change.namespace, change.source, change.relayed, change.spared_from
-            groups.setdefault((*group, submission.needs), []).append(change)
-        else:
-            kind = change.namespace, change.source, write.mode.is_authoritative
-            group_of_writes = *kind, write.mode.is_conditional, write.mode.is_atomic
-            writes.setdefault(group_of_writes, []).append(submission)
-    parts = [
-        Part(merged, [], needs)
-        for (*_, needs), changes in groups.items()
-        for merged in _merge(changes)
-    ]
-    for (*_, is_conditional, is_atomic), submissions in writes.items():
-        parts += [
-            Part(merged, some, has_begun=not is_conditional, is_atomic=is_atomic)
-            for merged, some in _merge_writes(submissions)
-        ]
-    return parts
+class Group(NamedTuple):
+    """What invalidations must have in common to be merged."""
+
+    namespace: str
+    source: str
+    relayed: bool
+    spared_from: int
+    set_may_land: bool
+    needs: Needs
+    is_repair: bool
 
 
-def _merge(changes: list[Invalidation]) -> Iterator[Invalidation]:
-    name, source, relayed = changes[0].namespace, changes[0].source, changes[0].relayed
-    spared = changes[0].spared_from
-    if any(change.all for change in changes):
-        yield Invalidation(name, all=True, source=source, relayed=relayed, spared_from=spared)
-    elif tags := list({tag: None for change in changes for tag in change.tags}):
-        for some in slices(tags):
-            yield Invalidation(name, tags=some, source=source, relayed=relayed)
-    least: dict[str, int] = {}
-    versions: dict[str, int] = {}
-    for change in changes:
-        _raise(least, change.min_versions)
-        _raise(versions, change.versions)
-    for keys in slices(list({key: None for change in changes for key in change.keys})):
-        own_least, own_versions = _of(keys, least), _of(keys, versions)
-        yield Invalidation(
-            name, keys, (), False, own_least, source, relayed, own_versions, spared_from=spared
-        )
+def _group_of(change: Invalidation, needs: Needs, is_repair: bool = False) -> Group:
+    return Group(
+        change.namespace,
+        change.source,
+        change.relayed,
+        change.spared_from,
+        change.set_may_land,
+        needs,
+        is_repair,
+    )
 
 
-def _merge_writes(submissions: list[Submission]) -> Iterator[tuple[Invalidation, list[Submission]]]:
-    namespace, source = submissions[0].invalidation.namespace, submissions[0].invalidation.source
-    start = characters = size = 0
-    for end, submission in enumerate(submissions, 1):
-        assert submission.write is not None
-        characters += len(submission.write.key)
-        size += len(submission.write.record.value or b"")
-        is_full = characters >= MAX_CHARACTERS_PER_ENTRY or size >= MAX_VALUE_BYTES_PER_ENTRY
-        if is_full or end - start == MAX_NAMES_PER_ENTRY or end == len(submissions):
-            some, merged = submissions[start:end], Invalidation(namespace, source=source)
-            merged.keys = [each.invalidation.keys[0] for each in some]
-            for each in some:
-                if each.invalidation.versions:
-                    _raise(merged.versions, each.invalidation.versions)
-            yield merged, some
-            start, characters, size = end, 0, 0
+class Merged:
+    """One group's invalidations, as one."""
+
+    def __init__(self, first: Invalidation) -> None:
+        self.keys: dict[str, None] = {}
+        self.tags: dict[str, None] = {}
+        self.rest = first.part()
+        """All but its keys and tags."""
+
+    def __len__(self) -> int:
+        return len(self.keys) + len(self.tags) + self.rest.all
+
+    def add(self, new: Invalidation) -> None:
+        self.rest.all |= new.all
+        self.keys.update(dict.fromkeys(new.keys))
+        self.tags.update(dict.fromkeys(new.tags))
+        if self.rest.all:
+            self.tags.clear()
+        _raise(self.rest.min_versions, new.min_versions)
+        _raise(self.rest.versions, new.versions)
+
+    def take(self, keys: Sequence[str], tags: Sequence[str]) -> Invalidation:
+        """Takes out these names, and `all`."""
+        rest = self.rest
+        part, rest.all = rest.part(keys, tags, rest.all), False
+        for key in keys:
+            del self.keys[key]
+            rest.min_versions.pop(key, None)
+            rest.versions.pop(key, None)
+        for tag in tags:
+            del self.tags[tag]
+        return part
 
 
 def _raise(highest: dict[str, int], versions: dict[str, int]) -> None:
@@ -139,5 +147,98 @@ def _raise(highest: dict[str, int], versions: dict[str, int]) -> None:
         highest[key] = max(version, highest.get(key, 0))
 
 
-def _of(keys: Sequence[str], versions: dict[str, int]) -> dict[str, int]:
-    return {key: versions[key] for key in keys if key in versions} if versions else {}
+def parts_of(batch: Sequence[Submission]) -> list[Part]:
+    """Splits a batch into parts. Writes come last, so that no earlier Invalidate deletes one."""
+    groups: dict[Group, Merged] = {}
+    writes: dict[tuple[str, str, bool, bool, bool], list[Write]] = {}
+    for submission in batch:
+        change, write = submission.invalidation, submission.write
+        if write is None:
+            if (group := _group_of(change, submission.needs)) not in groups:
+                groups[group] = Merged(change)
+            groups[group].add(change)
+        else:
+            kind = write.is_authoritative, write.is_conditional, write.is_atomic
+            writes.setdefault((change.namespace, change.source, *kind), []).append(write)
+    parts = []
+    for group, merged in groups.items():
+        changes = [merged.rest.part(all=True)] if merged.rest.all else []
+        changes += [merged.rest.part(tags=some) for some in slices(list(merged.tags))]
+        changes += [merged.rest.part(keys=some) for some in slices(list(merged.keys))]
+        parts += [Part(change, needs=group.needs) for change in changes]
+    for (namespace, source, *_), alike in writes.items():
+        for some in _slices_of(alike):
+            change = Invalidation(namespace, [write.key for write in some], source=source)
+            parts.append(part := Part(change))
+            part.writes = some
+            for write in some:
+                record = write.record
+                if record.version:
+                    _raise(change.versions, {write.key: record.version})
+                if write.known_tags or (record.is_original and record.tags):
+                    part.has_tagged_originals = True
+    return parts
+
+
+def _slices_of(writes: list[Write]) -> Iterator[list[Write]]:
+    start = characters = size = 0
+    for end, write in enumerate(writes, 1):
+        characters += len(write.key)
+        size += len(write.record.value or b"")
+        is_full = characters >= MAX_CHARACTERS_PER_ENTRY or size >= MAX_VALUE_BYTES_PER_ENTRY
+        if is_full or end - start == MAX_NAMES_PER_ENTRY or end == len(writes):
+            yield writes[start:end]
+            start, characters, size = end, 0, 0
+
+
+class Backlog:
+    """The invalidations that did not reach Redis, merged and bounded, until they are retried."""
+
+    def __init__(self, limit: int) -> None:
+        self.groups: dict[Group, Merged] = {}
+        self.name_count = 0
+        self._limit = limit
+
+    @property
+    def has_unlogged(self) -> bool:
+        return any(group.needs != "deletes" for group in self.groups)
+
+    def holds(self, namespace: str, key: str) -> bool:
+        """Whether Redis may still have a value of the key that is to go."""
+        return any(
+            group.namespace == namespace and (merged.rest.all or key in merged.keys)
+            for group, merged in self.groups.items()
+            if group.needs != "entry"
+        )
+
+    def has_room_for(self, new: Invalidation, needs: Needs) -> bool:
+        """Whether it fits. Those of copies get half the room, as `all` stands in at no loss."""
+        merged = self.groups.get(_group_of(new, needs)) or Merged(new)
+        count = sum(key not in merged.keys for key in new.keys)
+        count += sum(tag not in merged.tags for tag in new.tags)
+        limit = self._limit // 2 if new.spared_from == COPIES_ONLY else self._limit
+        return not count or self.name_count + count <= limit
+
+    def add(self, new: Invalidation, needs: Needs, is_repair: bool = False) -> None:
+        merged = self.groups.setdefault(_group_of(new, needs, is_repair), Merged(new))
+        self.name_count -= len(merged)
+        merged.add(new)
+        self.name_count += len(merged)
+
+    def take(
+        self, most: int, concerning: tuple[str, str] | None
+    ) -> Iterator[tuple[Invalidation, Group]]:
+        """The oldest names of each group; or only those that may concern a namespace's key."""
+        for group, merged in list(self.groups.items()):
+            if concerning is None:
+                keys = list(islice(merged.keys, most))
+            else:
+                namespace, key = concerning
+                keys = [key] if key in merged.keys else []
+                if group.namespace != namespace or not (keys or merged.tags or merged.rest.all):
+                    continue
+            part = merged.take(keys, list(islice(merged.tags, most)))
+            self.name_count -= part.name_count
+            if not merged:
+                del self.groups[group]
+            yield part, group

@@ -1,8 +1,19 @@
-"""Waits until no member of the fleet can still serve what an invalidation removed.
+"""Finds out who has applied a change: the whole fleet for a purge, or this sidecar for a read.
 
-A member either confirms that it has applied the log up to a new entry, or its trust runs out within
-D of that entry. So a purge pauses no reads, and always ends. One such entry covers every earlier
-invalidation, so the purges that wait for their turn share one.
+For a purge, a member either confirms that it has applied the log up to a new entry, or its trust
+runs out within D of that entry. So a purge pauses no reads, and always ends. One such entry covers
+every earlier invalidation, so the purges that wait for their turn share one.
+
+A read's token usually names an entry that the sidecar remembers, or finds after a heartbeat.
+
+Any other token may be real or made up, and nothing in it tells which. But a real one was issued
+before it arrived. So if the sidecar can show that it has applied everything issued until then, it
+has passed the token either way. That takes a heartbeat, and proof that no other server could have
+issued it: there was no failover lately, every replica still follows this primary, and every other
+region's log has been relayed since.
+
+Without that proof the read must load. Such reads wait for each other, so that one load of a key
+serves all of their tokens.
 """
 
 import asyncio
@@ -14,10 +25,10 @@ from pannier_sidecar.cache.history import Budget, ExpiringMap
 from pannier_sidecar.cache.model import NEVER
 from pannier_sidecar.cache.ports import Receipt, Token, Unavailable
 from pannier_sidecar.config.settings import Settings
+from pannier_sidecar.fleet.log.appender import Appender
 from pannier_sidecar.fleet.log.entries import MICROSECONDS, new_nonce
 from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.log.members import Confirmations, Inbox, list_members, region_sender
-from pannier_sidecar.fleet.log.writer import Writer
 from pannier_sidecar.fleet.rates import take
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.connection import unheeded
@@ -30,6 +41,23 @@ REGION_WAIT_DELAYS = 2
 CONFIRMATIONS_PER_SECOND = 2_000
 MIN_ROUNDS_PER_SECOND = 10
 LOST = "Redis lost the invalidation before it was confirmed; it is retried"
+# A token that is not among the recent entries is checked with Redis once, not on every read.
+VERDICT_TTL = 60.0
+MAX_VERDICT_BYTES = 4 << 20
+# However many tokens arrive, the replicas and the regions' places are checked at most this often.
+CHECK_INTERVAL = 0.02
+# Waiting for a replica that does not answer holds up invalidations, so that is tried less often.
+REPLICA_RETRY_INTERVAL = 1.0
+# Tokens that cannot be placed cause a load of any one key at most this often.
+LOAD_INTERVAL = 0.2
+
+
+class Relayed(NamedTuple):
+    """How far one other region's log has been repeated in this one."""
+
+    place: Token
+    complete_until: int
+    """All that it had logged by this time, on this region's clock, has been repeated."""
 
 
 class Round(NamedTuple):
@@ -40,26 +68,33 @@ class Round(NamedTuple):
     unconfirmed_regions: list[str]
 
 
-class Purger:
+class RedisConfirmer:
     def __init__(
         self,
         settings: Settings,
         member: str,
         connections: ConnectionManager,
         follower: Follower,
-        writer: Writer,
+        appender: Appender,
         inbox: Inbox,
+        clock: Callable[[], float],
     ) -> None:
         self._delay = settings.max_invalidation_delay
         self._rate = settings.limits.max_purges_per_second
+        self._regions = list(settings.other_regions)
         self._member = member
         self._connections = connections
         self._follower = follower
-        self._writer = writer
+        self._appender = appender
         self._inbox = inbox
-        regions = list(settings.other_regions)
-        self._everywhere = Rounds(self._wait_for_turn, lambda: self._ask(regions))
+        self._clock = clock
+        self._everywhere = Rounds(self._wait_for_turn, lambda: self._ask(self._regions))
         self._here = Rounds(self._wait_for_turn, lambda: self._ask(()))
+        self._verdicts = ExpiringMap[float | None](VERDICT_TTL, Budget(MAX_VERDICT_BYTES))
+        self._loads = Pace(LOAD_INTERVAL)
+        self._replica_checks = Rounds(Pace(CHECK_INTERVAL).wait, self._check_replicas)
+        self._region_checks = Rounds(Pace(CHECK_INTERVAL).wait, self._read_relayed)
+        self._replica_retry_at = NEVER
 
     async def purge(self, token: Token, *, in_every_region: bool = True) -> Receipt:
         restarts = self._follower.restarts
@@ -84,7 +119,7 @@ class Purger:
         restarts = self._follower.restarts
         with self._inbox.expect(nonce) as confirmations:
             confirmations.senders.add(self._member)  # Its writer has applied the invalidations.
-            await self._writer.announce(session, nonce, confirm="regions" if regions else "fleet")
+            await self._appender.announce(session, nonce, confirm="regions" if regions else "fleet")
             list_age, trust_left = await list_members(session)
             began, members = loop.time(), set(trust_left)
             longest_trust = max([self._delay, *trust_left.values()])
@@ -99,82 +134,12 @@ class Purger:
         silent_regions = [region for region in regions if region_sender(region) not in heard]
         return Round(restarts, sorted(heard - senders), sorted(members - heard), silent_regions)
 
-
-async def _wait_for(confirmations: Confirmations, senders: set[str], deadline: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout_at(deadline):
-            while not senders <= confirmations.senders:
-                confirmations.changed.clear()
-                await confirmations.changed.wait()
-
-
-# Decides whether this sidecar has applied the change that a consistency token stands for.
-#
-# Usually the token names an entry that the sidecar remembers, or finds in the log after a
-# heartbeat.
-#
-# Any other token may be real or made up, and nothing in it tells which. But a real one was issued
-# before it arrived. So if the sidecar can show that it has applied everything issued until then, it
-# has passed the token either way. That takes a heartbeat, and proof that no other server could have
-# issued it: there was no failover lately, every replica still follows this primary, and every other
-# region's log has been relayed since.
-#
-# Without that proof the read must load. Such reads wait for each other, so that one load of a key
-# serves all of their tokens.
-
-
-# A token that is not among the recent entries is checked with Redis once, not on every read.
-VERDICT_TTL = 60.0
-MAX_VERDICT_BYTES = 4 << 20
-# However many tokens arrive, the replicas and the regions' places are checked at most this often.
-CHECK_INTERVAL = 0.02
-# Waiting for a replica that does not answer holds up invalidations, so that is tried less often.
-REPLICA_RETRY_INTERVAL = 1.0
-# Tokens that cannot be placed cause a load of any one key at most this often.
-LOAD_INTERVAL = 0.2
-
-
-class Relayed(NamedTuple):
-    """How far one other region's log has been repeated in this one."""
-
-    place: Token
-    complete_until: int
-    """All that it had logged by this time, on this region's clock, has been repeated."""
-
-
-class Tokens:
-    def __init__(
-        self,
-        settings: Settings,
-        connections: ConnectionManager,
-        follower: Follower,
-        clock: Callable[[], float],
-    ) -> None:
-        self._regions = list(settings.other_regions)
-        self._delay = settings.max_invalidation_delay
-        self._connections = connections
-        self._follower = follower
-        self._clock = clock
-        self._verdicts = ExpiringMap[float | None](VERDICT_TTL, Budget(MAX_VERDICT_BYTES))
-        self._loads = Pace(LOAD_INTERVAL)
-        self._replica_checks = Rounds(Pace(CHECK_INTERVAL).wait, self._check_replicas)
-        self._region_checks = Rounds(Pace(CHECK_INTERVAL).wait, self._read_relayed)
-        self._replica_retry_at = NEVER
-
     def has_passed(self, token: Token) -> bool:
-        """Whether the token's change is known to be applied here.
-
-        False means only that `catch_up` must decide.
-        """
         return self._remembers(token) or (
             self._verdicts.get(self._name_of(token), None, self._clock()) == NEVER
         )
 
     async def catch_up(self, token: Token) -> float:
-        """Waits until the token's change is applied here.
-
-        Returns NEVER if the token is passed, or else the time after which to load.
-        """
         if self._remembers(token):
             return NEVER
         arrived_at, name = self._clock(), self._name_of(token)
@@ -192,7 +157,7 @@ class Tokens:
     def _remembers(self, token: Token) -> bool:
         recent = self._follower.recent
         known = recent.applied.get(token.nonce) or recent.unread.get(token.nonce)
-        return known is not None and known.entry.position <= self._follower.agreed_position
+        return known is not None and known.position <= self._follower.agreed_position
 
     def _name_of(self, token: Token) -> str:
         """The name under which a token's verdict is kept.
@@ -268,6 +233,14 @@ class Tokens:
             return True
         self._replica_retry_at = self._clock() + REPLICA_RETRY_INTERVAL
         return False
+
+
+async def _wait_for(confirmations: Confirmations, senders: set[str], deadline: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout_at(deadline):
+            while not senders <= confirmations.senders:
+                confirmations.changed.clear()
+                await confirmations.changed.wait()
 
 
 async def read_time(session: Session) -> int:

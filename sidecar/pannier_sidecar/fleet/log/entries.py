@@ -5,75 +5,26 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from random import Random
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Any, Final, NamedTuple, Self, cast
 
-from pydantic import BaseModel, Field, ValidationError
+from mypy_extensions import mypyc_attr
+from pydantic import ValidationError
 from pydantic_core import to_json
 
-from pannier_sidecar.cache.ports import COPIES_ONLY, Invalidation
+from pannier_sidecar.cache.ports import Invalidation
+from pannier_sidecar.fleet.log.change import Change
 
 # One entry must not hold up Redis, or the sidecars that apply it, for more than a millisecond.
-MAX_NAMES_PER_ENTRY = 500
-MAX_CHARACTERS_PER_ENTRY = 16_384
-ENTRIES_PER_READ = 200
+MAX_NAMES_PER_ENTRY: Final = 500
+MAX_CHARACTERS_PER_ENTRY: Final = 16_384
+ENTRIES_PER_READ: Final = 200
 # A position is a time on Redis's clock, in microseconds.
-MICROSECONDS = 1_000_000
+MICROSECONDS: Final = 1_000_000
 
-Versions = dict[str, Annotated[int, Field(ge=0)]]
-
-_FIELD_NAMES = [b"e", b"n", b"p", b"d"]
+_FIELD_NAMES: Final = [b"e", b"n", b"p", b"d"]
+_parse_change: Final = Change.__pydantic_validator__.validate_json
 # A nonce has to be unique, not secret, so it is not worth a system call.
 _random = Random()
-
-
-class Change(BaseModel):
-    """What one entry says. Fields that this version does not know are ignored."""
-
-    format: Literal[1]
-    member: str
-    namespace: str = ""
-    keys: tuple[str, ...] = ()
-    tags: tuple[str, ...] = ()
-    all: bool = False
-    min_versions: Versions = Field(default_factory=dict)
-    versions: Versions = Field(default_factory=dict)
-    """The versions that Sets stored."""
-    undeleted: tuple[str, ...] = ()
-    """Those of the keys whose Cluster shard was away, so that their values are still there."""
-    source: str = "api"
-    relayed: bool = False
-    spared_from: Annotated[int, Field(ge=0)] = 0
-    prewarm: tuple[str, ...] = ()
-    confirm: Literal["fleet", "regions"] | None = None
-    """Who is to tell `member` that they have applied the log up to here."""
-
-    @property
-    def invalidation(self) -> Invalidation | None:
-        if not (self.keys or self.tags or self.all):
-            return None
-        return Invalidation(
-            self.namespace,
-            self.keys,
-            self.tags,
-            self.all,
-            self.min_versions,
-            self.source,
-            self.relayed,
-            versions=self.versions,
-            member=self.member,
-            spared_from=self.spared_from,
-        )
-
-    def repetition(self, position: int) -> Invalidation | None:
-        """The invalidation of the entry at `position`, to be run again where it may have been lost.
-
-        It spares the originals that were written since. A write is no invalidation of an original,
-        so the loss of one leaves the value before it.
-        """
-        if (invalidation := self.invalidation) is not None and not self.tags:
-            is_write = self.source == "set" and not self.relayed
-            invalidation.spared_from = COPIES_ONLY if is_write else self.spared_from or position
-        return invalidation
 
 
 def encode(member: str, **fields: object) -> bytes:
@@ -81,13 +32,8 @@ def encode(member: str, **fields: object) -> bytes:
     return to_json({"format": 1, "member": member, **given})
 
 
-def prefix_of(member: str) -> bytes:
-    """How each entry that the member wrote begins."""
-    return encode(member).removesuffix(b"}") + b","
-
-
 def new_nonce() -> str:
-    return _random.randbytes(8).hex()
+    return _random.getrandbits(64).to_bytes(8).hex()
 
 
 def slices(names: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -107,12 +53,17 @@ class Cursor(NamedTuple):
     nonce: str
 
 
-@dataclass(slots=True)
+@mypyc_attr(acyclic=True)
 class LogEntry:
-    position: int
-    nonce: str
-    previous: str
-    data: bytes
+    __slots__ = ("data", "learned_at", "nonce", "position", "previous")
+
+    def __init__(self, position: int, nonce: str, previous: str, data: bytes) -> None:
+        self.position = position
+        self.nonce = nonce
+        self.previous = previous
+        self.data = data
+        self.learned_at = 0.0
+        """When this sidecar came to remember it."""
 
     @classmethod
     def parse(cls, raw: list[Any]) -> Self:
@@ -133,7 +84,7 @@ class LogEntry:
     def change(self) -> Change | None:
         """Decodes the entry's data. None if it is in a format that this version cannot read."""
         try:
-            return Change.model_validate_json(self.data)
+            return cast(Change, _parse_change(self.data))
         except ValidationError:
             return None
 
@@ -175,15 +126,9 @@ class Page:
 
 
 # A loss that reaches back further than this cannot be repaired, and ends the epoch instead.
-MAX_ENTRIES = 20_000
-MAX_BYTES = 8 << 20
-MAX_AGE = 300.0
-
-
-@dataclass(slots=True)
-class Remembered:
-    entry: LogEntry
-    learned_at: float
+MAX_ENTRIES: Final = 20_000
+MAX_BYTES: Final = 8 << 20
+MAX_AGE: Final = 300.0
 
 
 class RecentInvalidations:
@@ -212,9 +157,9 @@ class RecentEntries:
         """The last entry applied."""
         self.newest = self.cursor
         """The last entry applied, or a later one that this sidecar wrote."""
-        self.applied: OrderedDict[str, Remembered] = OrderedDict()
+        self.applied: OrderedDict[str, LogEntry] = OrderedDict()
         """An unbroken stretch of the log that ends at the cursor, by nonce."""
-        self.unread: dict[str, Remembered] = {}
+        self.unread: dict[str, LogEntry] = {}
         """Entries that this sidecar wrote and has not read back yet, by nonce."""
         self.invalidations = RecentInvalidations(0)
         self._bytes = 0
@@ -224,54 +169,53 @@ class RecentEntries:
 
     def after(self, position: int) -> list[LogEntry]:
         """The entries with a later position, oldest first."""
-        newest_first = (known.entry for known in reversed(self.applied.values()))
-        later = [*takewhile(lambda entry: entry.position > position, newest_first)]
-        unread = [known.entry for known in self.unread.values() if known.entry.position > position]
-        return later[::-1] + unread
+        later = [*takewhile(lambda e: e.position > position, reversed(self.applied.values()))]
+        return later[::-1] + [entry for entry in self.unread.values() if entry.position > position]
 
     def reach_back_to(self, position: int) -> bool:
-        return any(known.entry.position <= position for known in islice(self.applied.values(), 1))
+        return any(entry.position <= position for entry in islice(self.applied.values(), 1))
 
     def note_own(self, entry: LogEntry, now: float) -> None:
         if entry.position > self.newest.position:
             self.newest = entry.cursor
         if entry.nonce not in self.applied:
-            self.unread.setdefault(entry.nonce, Remembered(entry, now))
+            entry.learned_at = now
+            self.unread.setdefault(entry.nonce, entry)
 
     def advance(self, entry: LogEntry, now: float) -> None:
         self.cursor = entry.cursor
         if entry.position > self.newest.position:
             self.newest = self.cursor
         self.unread.pop(entry.nonce, None)
-        self.applied[entry.nonce] = Remembered(entry, now)
+        self.applied[entry.nonce], entry.learned_at = entry, now
         self._bytes += len(entry.data)
         while len(self.applied) > MAX_ENTRIES or (
             self._bytes > MAX_BYTES and len(self.applied) > 1
         ):
             self._forget_oldest()
 
-    def restart(self, head: Cursor, stretch: Sequence[Remembered], now: float) -> None:
+    def restart(self, head: Cursor, stretch: Sequence[LogEntry], now: float) -> None:
         """Starts over at `head`. `stretch` is the entries up to it, which may be lost later."""
         self.applied.clear()
         self.unread.clear()
         self._bytes, self.newest = 0, head
         self.invalidations = RecentInvalidations(head.position)
-        if stretch and stretch[-1].entry.cursor == head:
-            for known in stretch:
-                if known.entry.previous != self.cursor.nonce:
+        if stretch and stretch[-1].cursor == head:
+            for entry in stretch:
+                if entry.previous != self.cursor.nonce:
                     self.applied.clear()
                     self._bytes = 0
-                self.advance(known.entry, known.learned_at)
+                self.advance(entry, entry.learned_at)
         else:
             self.advance(LogEntry(head.position, head.nonce, "", b""), now)
 
     def rewind(self, lost_count: int, lost_own: Collection[str]) -> list[LogEntry]:
         """Forgets the last entries applied, and some unread ones. Returns them, oldest first."""
-        lost = [self.applied.popitem()[1].entry for _ in range(lost_count)][::-1]
+        lost = [self.applied.popitem()[1] for _ in range(lost_count)][::-1]
         self._bytes -= sum(len(entry.data) for entry in lost)
-        lost += [self.unread.pop(nonce).entry for nonce in lost_own]
-        self.cursor = next(reversed(self.applied.values())).entry.cursor
-        self.newest = max([self.cursor, *(known.entry.cursor for known in self.unread.values())])
+        lost += [self.unread.pop(nonce) for nonce in lost_own]
+        self.cursor = next(reversed(self.applied.values())).cursor
+        self.newest = max([self.cursor, *[entry.cursor for entry in self.unread.values()]])
         return lost
 
     def prune(self, now: float) -> None:
@@ -283,4 +227,4 @@ class RecentEntries:
             self._forget_oldest()
 
     def _forget_oldest(self) -> None:
-        self._bytes -= len(self.applied.popitem(last=False)[1].entry.data)
+        self._bytes -= len(self.applied.popitem(last=False)[1].data)

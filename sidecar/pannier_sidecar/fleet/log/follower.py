@@ -7,8 +7,9 @@ within milliseconds, but no promise depends on it.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from sys import maxsize
+from typing import Any, Final, NamedTuple
 
 import structlog
 
@@ -24,28 +25,46 @@ from pannier_sidecar.fleet.log.entries import (
     Page,
     RecentEntries,
     new_nonce,
-    prefix_of,
 )
 from pannier_sidecar.fleet.log.members import ROLL_CALL_GRACE, Answer, Membership, confirmation
-from pannier_sidecar.fleet.log.repair import TIME_SLICE, Reissue, Repairer
+from pannier_sidecar.fleet.log.repair import TIME_SLICE, Repairer
 from pannier_sidecar.fleet.log.trimming import Trimmer
 from pannier_sidecar.fleet.redis import scripts
+from pannier_sidecar.fleet.redis.connection import Reply
 from pannier_sidecar.fleet.redis.session import TAIL_BLOCK, Session
+from pannier_sidecar.rate_limiter import RateLimiter
 
 log = structlog.get_logger()
 
-# After reading only its own entries, a sidecar waits this long before it reads on. A run of writes
-# then costs one read for many, and another sidecar's entry is delayed by no more than this.
-OWN_ENTRIES_PAUSE = 0.002
+# A busy log is read no more often than this, so that one read brings many entries. A few entries
+# in a row, as a purge has, are not delayed.
+TAIL_PAUSE: Final = 0.002
+TAIL_BURST_SECONDS: Final = 10 * TAIL_PAUSE
+
+
+class HeartbeatReply(NamedTuple):
+    """What heartbeat.lua returns."""
+
+    page: list[Any]
+    epoch_us: int
+    """The epoch's age."""
+    member_count: int
+    absent_members: int
+    oldest_mark: int
+    """Redis has forgotten the tag marks before this position."""
+    shards_agree: int | None
+    """For the last D, every member of a Cluster has used the same primaries."""
+    follows_failover: int | None
+    """The log moved to another server so lately that a deposed one may still take writes."""
+    wants_sweep: int | None
+    """Redis holds dead values that are to be removed."""
 
 
 class Follower:
-    def __init__(
-        self, cache: Cache, settings: RedisSettings, member: str, reissue: Reissue
-    ) -> None:
+    def __init__(self, cache: Cache, settings: RedisSettings, member: str) -> None:
         self.recent = RecentEntries()
         self.membership = Membership()
-        self.repairer = Repairer(cache, self.recent, member, reissue)
+        self.repairer = Repairer(cache, self.recent, member)
         self.trimmer = Trimmer(
             settings,
             cache.context.trust.delay,
@@ -60,7 +79,7 @@ class Follower:
         self.absent_members = 0
         """How many the roll call still waits for."""
         self.follows_failover = False
-        self.agreed_position = float("inf")
+        self.agreed_position = maxsize
         """Up to here, each entry's deletes ran on the Cluster primaries that this sidecar reads."""
         self.sweep_wanted = asyncio.Event()
         """Each heartbeat sets it while Redis holds dead values that are to be removed."""
@@ -71,7 +90,8 @@ class Follower:
         self._cache = cache
         self._settings = settings
         self._member = member
-        self._own_prefix = prefix_of(member)
+        self._is_current_by_writes = False
+        """A write's reply has just shown that the log has nothing that this sidecar lacks."""
         self._clock = cache.context.clock
         self._trust = cache.context.trust
         self._caught_up = asyncio.Event()
@@ -91,10 +111,6 @@ class Follower:
         return self.repairer.is_sound
 
     @property
-    def newest(self) -> Cursor:
-        return self.recent.newest
-
-    @property
     def applied(self) -> Token:
         return Token(self.epoch, *self.recent.cursor)
 
@@ -104,13 +120,13 @@ class Follower:
         An entry that continues the chain counts as read, so that neither the tail nor the next
         write's script has to read it back.
         """
-        if entry.nonce in self.recent:
-            return
-        self._apply_invalidation(entry, invalidation)
-        self.recent.note_own(entry, self._clock())
-        is_following = self.is_sound and self.membership.checked_in is session
-        if is_following and session.failure is None:
-            self._apply(session, deque((entry,)))
+        if entry.nonce not in self.recent:
+            self._apply_invalidation(entry, invalidation)
+            self.recent.note_own(entry, self._clock())
+            is_following = self.is_sound and self.membership.checked_in is session
+            if is_following and session.failure is None:
+                self._apply(session, deque((entry,)))
+        self._is_current_by_writes = entry.nonce in self.recent.applied
 
     def invalidations_after(self, position: int) -> list[LogEntry] | None:
         """The entries since then that may have ended an original, or None if some are forgotten."""
@@ -141,21 +157,25 @@ class Follower:
         """Applies entries as they are logged, and has the log trimmed as it grows."""
         session.spawn(self.trimmer.run(session))
         command = "XREAD", "COUNT", ENTRIES_PER_READ, "BLOCK", int(TAIL_BLOCK * 1000), "STREAMS"
+        pace = RateLimiter(1 / TAIL_PAUSE, TAIL_BURST_SECONDS)
         while True:
             after = f"{self.recent.cursor.position}-0"
             if not (streams := await session.tail.call(*command, session.keys.log, after)):
                 continue
             entries = deque(map(LogEntry.parse, streams[0][1]))
-            are_own = all(entry.data.startswith(self._own_prefix) for entry in entries)
-            are_own &= len(entries) < ENTRIES_PER_READ
+            is_all = len(entries) < ENTRIES_PER_READ
             while self.is_sound and self._apply(session, entries) and entries:
                 await asyncio.sleep(0)
             if entries:
                 self._caught_up.clear()
                 self.must_beat.set()
                 await self._caught_up.wait()
-            elif are_own:
-                await asyncio.sleep(OWN_ENTRIES_PAUSE)
+            while is_all and pace.take(self._clock()):
+                await asyncio.sleep(TAIL_PAUSE)
+            # A read would only wake this sidecar for each of its own writes.
+            while self._is_current_by_writes:
+                self._is_current_by_writes = False
+                await asyncio.sleep(TAIL_PAUSE)
 
     async def _try_beat(self, session: Session) -> bool:
         """Sends one heartbeat, and acts on its reply.
@@ -163,20 +183,22 @@ class Follower:
         Returns False if another heartbeat must follow at once.
         """
         repairer, sent_at, cursor = self.repairer, self._clock(), self.recent.cursor
-        heartbeat = self._next_heartbeat(session)
-        self.alarm.sent_at = sent_at
-        reply = await heartbeat.send(session)
-        self.alarm.sent_at = None
-        page = reply.page
-        self.member_count, self.absent_members = reply.member_count, reply.absent_members
-        self.follows_failover = reply.follows_failover
+        answer, self.alarm.sent_at = self._answer(session), sent_at
+        past_epochs = self._untold_epochs() if answer == "present" else []
+        reply = self._send_heartbeat(session, answer, past_epochs)
+        # The Sentinels are asked while the heartbeat is under way, which saves a round trip.
+        await session.topology.confirm(session.address)
+        beat = HeartbeatReply(*await reply)
+        page, self.alarm.sent_at = Page.parse(beat.page), None
+        self.member_count, self.absent_members = beat.member_count, beat.absent_members
+        self.follows_failover = bool(beat.follows_failover)
         if page.epoch == repairer.epoch_to_end:
             return False
         if page.epoch != self.epoch:
-            await repairer.enter_epoch(session, page.epoch, reply.epoch_age, sent_at)
+            await repairer.enter_epoch(session, page.epoch, beat.epoch_us / MICROSECONDS, sent_at)
             return False
         repairer.epoch_seen_at = sent_at
-        if heartbeat.past_epochs:
+        if past_epochs:
             self._past_told_to = self.epoch
         if not await self._catch_up(session, page, cursor, sent_at):
             return False
@@ -184,36 +206,47 @@ class Follower:
         repairer.is_sound, self.membership.checked_in = True, session
         self._caught_up.set()
         self.recent.prune(sent_at)
-        self._trust.oldest_mark = reply.oldest_mark
-        if reply.wants_sweep:
+        self._trust.oldest_mark = beat.oldest_mark
+        if beat.wants_sweep:
             self.sweep_wanted.set()
-        if not reply.shards_agree:
+        if not beat.shards_agree:
             session.recheck_shards()
         if session.is_cluster:
-            self.agreed_position = page.head.position if reply.shards_agree else 0
-        if heartbeat.answer == "leaving":
+            self.agreed_position = page.head.position if beat.shards_agree else 0
+        if answer == "leaving":
             self.membership.left_in = session
         elif not self.absent_members:
             self.alarm.extend_trust(sent_at + self._trust.delay)
         is_awaited = self.absent_members or self._untold_epochs()
-        has_new_answer = heartbeat.answer != "present" and self._answer(session) == "present"
+        has_new_answer = answer != "present" and self._answer(session) == "present"
         return not (is_awaited and has_new_answer)
 
-    def _next_heartbeat(self, session: Session) -> "Heartbeat":
-        answer = self._answer(session)
-        namespaces = self._cache.namespaces.values()
-        return Heartbeat(
-            member=self._member,
-            answer=answer,
-            may_have_moved=self.membership.arrive(session),
-            epoch=self.epoch,
-            epoch_to_end=self.repairer.epoch_to_end,
-            past_epochs=self._untold_epochs() if answer == "present" else [],
-            position=self.recent.cursor.position,
-            lost_until=self.repairer.lost_until,
-            delay=self._trust.delay,
-            log_retention=self._settings.log_retention,
-            longest_life=max(namespace.store.freshness.longest_life for namespace in namespaces),
+    def _send_heartbeat(
+        self, session: Session, answer: Answer, past_epochs: list[tuple[str, int]]
+    ) -> Reply:
+        keys, delay, namespaces = session.keys, self._trust.delay, self._cache.namespaces.values()
+        longest_life = max(namespace.store.freshness.longest_life for namespace in namespaces)
+        may_have_moved = self.membership.arrive(session)
+        return session.main.run(
+            scripts.HEARTBEAT,
+            (*keys.log_keys, keys.control("roll"), keys.control("past"), keys.control("facts")),
+            new_nonce(),
+            self.repairer.epoch_to_end,
+            self._member,
+            int(delay * 1000) + 1,
+            self.recent.cursor.position,
+            # There is no epoch until this sidecar has joined.
+            ENTRIES_PER_READ if self.epoch else 0,
+            int(self._settings.log_retention * MICROSECONDS),
+            int(longest_life * MICROSECONDS),
+            session.server_id,
+            answer,
+            int((delay + ROLL_CALL_GRACE) * 1000),
+            self.epoch,
+            session.shards_in_use(),
+            int(may_have_moved),
+            self.repairer.lost_until,
+            *[field for past in past_epochs for field in past],
         )
 
     def _answer(self, session: Session) -> Answer:
@@ -301,83 +334,11 @@ class Follower:
         return "invalidations arrive faster than they are applied" if self._is_behind else None
 
 
-# One heartbeat's request and reply. heartbeat.lua is the other side.
-
-
-class HeartbeatReply(NamedTuple):
-    page: Page
-    epoch_age: float
-    member_count: int
-    absent_members: int
-    oldest_mark: int
-    """Redis has forgotten the tag marks before this position."""
-    shards_agree: bool
-    """For the last D, every member of a Cluster has used the same primaries."""
-    follows_failover: bool
-    """The log moved to another server so lately that a deposed one may still take writes."""
-    wants_sweep: bool
-    """Redis holds dead values that are to be removed."""
-
-
-class Heartbeat(NamedTuple):
-    member: str
-    answer: Answer
-    may_have_moved: bool
-    """This session's server may be another than the last one's."""
-    epoch: str
-    """The one that this sidecar follows. Empty until it has joined."""
-    epoch_to_end: str
-    past_epochs: Sequence[tuple[str, int]]
-    position: int
-    lost_until: int
-    """The last position that this sidecar knows Redis to have lost; 0 for none."""
-    delay: float
-    log_retention: float
-    longest_life: float
-
-    async def send(self, session: Session) -> HeartbeatReply:
-        keys = session.keys
-        reply = session.main.run(
-            scripts.HEARTBEAT,
-            (*keys.log_keys, keys.control("roll"), keys.control("past"), keys.control("facts")),
-            new_nonce(),
-            self.epoch_to_end,
-            self.member,
-            int(self.delay * 1000) + 1,
-            self.position,
-            ENTRIES_PER_READ if self.epoch else 0,
-            int(self.log_retention * MICROSECONDS),
-            int(self.longest_life * MICROSECONDS),
-            session.server_id,
-            self.answer,
-            int((self.delay + ROLL_CALL_GRACE) * 1000),
-            self.epoch,
-            session.shards_in_use(),
-            int(self.may_have_moved),
-            self.lost_until,
-            *(field for past in self.past_epochs for field in past),
-        )
-        # The Sentinels are asked while the heartbeat is under way, which saves a round trip.
-        await session.topology.confirm(session.address)
-        page, age_us, members, absent, oldest_mark, agree, failover, sweep = await reply
-        age = age_us / MICROSECONDS
-        return HeartbeatReply(
-            Page.parse(page),
-            age,
-            members,
-            absent,
-            oldest_mark,
-            bool(agree),
-            bool(failover),
-            bool(sweep),
-        )
-
-
 # Extends this sidecar's trust, and says once, with the cause, when it has run out.
 
 
 # A timer that is late by this share of D shows that the process itself has not been running.
-STARVED_SHARE = 1 / 8
+STARVED_SHARE: Final = 1 / 8
 
 
 class TrustAlarm:

@@ -13,9 +13,10 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
+from typing import Protocol
 
 import structlog
 
@@ -24,7 +25,6 @@ from pannier_sidecar.cache.ports import (
     COPIES_ONLY,
     EVERY_NAMESPACE,
     Invalidation,
-    Token,
     Unavailable,
 )
 from pannier_sidecar.cache.validity import MarksSnapshot
@@ -34,7 +34,6 @@ from pannier_sidecar.fleet.log.entries import (
     Cursor,
     LogEntry,
     RecentEntries,
-    Remembered,
 )
 from pannier_sidecar.fleet.log.marks import read_marks, read_tag_marks
 from pannier_sidecar.fleet.redis import scripts
@@ -47,11 +46,19 @@ MAX_PAST_EPOCHS = 16
 # The longest that work on the log keeps the event loop, in seconds.
 TIME_SLICE = 0.004
 
-Reissue = Callable[[Invalidation], asyncio.Future[Token]]
+
+class RepairWriter(Protocol):
+    @property
+    def is_repairing(self) -> bool: ...
+
+    def repair(self, lost: Invalidation) -> None:
+        """Issues the invalidation again, until it has landed."""
 
 
 class Repairer:
-    def __init__(self, cache: Cache, recent: RecentEntries, member: str, reissue: Reissue) -> None:
+    writer: RepairWriter
+
+    def __init__(self, cache: Cache, recent: RecentEntries, member: str) -> None:
         self.epoch = ""
         self.epoch_seen_at = 0.0
         self.epoch_to_end = ""
@@ -67,10 +74,8 @@ class Repairer:
         self._cache = cache
         self._recent = recent
         self._member = member
-        self._reissue = reissue
         self._clock = cache.context.clock
         self._known_namespaces: set[str] = set()
-        self._restoring: list[tuple[Invalidation, asyncio.Future[Token]]] = []
 
     @property
     def knows_every_namespace(self) -> bool:
@@ -78,14 +83,7 @@ class Repairer:
 
     def has_restored_all(self) -> bool:
         """Whether everything that this sidecar found lost is in the log again."""
-        restoring, self._restoring = self._restoring, []
-        for invalidation, attempt in restoring:
-            if not attempt.done():
-                self._restoring.append((invalidation, attempt))
-            elif attempt.exception() is not None:
-                # The writer retries by itself, but tells only the outcome of a first attempt.
-                self._restore(invalidation)
-        return self.is_sound and not self._restoring
+        return self.is_sound and not self.writer.is_repairing
 
     def end_epoch(self, epoch: str) -> None:
         log.warning("Redis lost more invalidations than are remembered; ending the epoch")
@@ -94,7 +92,7 @@ class Repairer:
 
     def end_copies(self) -> None:
         log.warning("Redis may have lost writes that are not remembered; ending every copy")
-        self._restore(Invalidation(EVERY_NAMESPACE, all=True, spared_from=COPIES_ONLY))
+        self.writer.repair(Invalidation(EVERY_NAMESPACE, all=True, spared_from=COPIES_ONLY))
 
     def repeat_keys(self, position: int, concerns: Callable[[str, str], bool]) -> None:
         """Repeats the key invalidations after `position`, around a shard that has been deposed.
@@ -106,8 +104,10 @@ class Repairer:
             if (whole := entry.repetition()) is None:
                 continue
             if keys := [key for key in whole.keys if concerns(whole.namespace, key)]:
-                repeat = self._restore if whole.member == self._member else self._cache.begin
-                repeat(replace(whole, keys=keys))
+                is_own = whole.member == self._member
+                repeat = self.writer.repair if is_own else self._cache.begin
+                whole.keys = keys
+                repeat(whole)
 
     def repeat_reused(self, entry: LogEntry) -> None:
         """Repeats an entry whose position the lost part of the log had reached too.
@@ -123,7 +123,7 @@ class Repairer:
             invalidation.spared_from = COPIES_ONLY
         elif invalidation.all:
             invalidation.spared_from = invalidation.spared_from or self.lost_until + 1
-        self._restore(invalidation)
+        self.writer.repair(invalidation)
 
     async def enter_epoch(self, session: Session, epoch: str, age: float, sent_at: float) -> None:
         self.is_sound = False
@@ -137,8 +137,8 @@ class Repairer:
         """Mends a broken chain. With `has_moved`, it was last whole on another server."""
         self.is_sound = False
         recent, sent_at = self._recent, self._clock()
-        newest_first = [known.entry.cursor for known in reversed(recent.applied.values())]
-        unread = [known.entry.cursor for known in recent.unread.values()]
+        newest_first = [entry.cursor for entry in reversed(recent.applied.values())]
+        unread = [entry.cursor for entry in recent.unread.values()]
         lost_count, *are_lost = await asyncio.gather(
             _count_lost(session, newest_first), *(_count_lost(session, [own]) for own in unread)
         )
@@ -168,7 +168,7 @@ class Repairer:
                     t for t, m in zip(again.tags, marks, strict=True) if m < entry.position
                 ]
             if again and (again.keys or again.tags or again.all):
-                self._restore(again)
+                self.writer.repair(again)
 
     async def prepare_for(
         self, added: Mapping[str, NamespaceSettings], session: Callable[[], Session]
@@ -225,11 +225,12 @@ class Repairer:
             self.lost_until = 0
         # A deposed primary may have gone on taking invalidations after this epoch began.
         known = *recent.applied.values(), *recent.unread.values()
-        lost = [each.entry for each in known if each.learned_at >= epoch_began_at]
+        lost = [entry for entry in known if entry.learned_at >= epoch_began_at]
         self.restarts += bool(self.epoch)
         self.epoch, self.epoch_seen_at, self._known_namespaces = epoch, seen_at, set(namespaces)
-        stretch = [Remembered(entry, snapshot.time_of(entry)) for entry in snapshot.last_stretch]
-        recent.restart(snapshot.head, stretch, self._clock())
+        for entry in snapshot.last_stretch:
+            entry.learned_at = snapshot.time_of(entry)
+        recent.restart(snapshot.head, snapshot.last_stretch, self._clock())
         cache.restart(snapshot.head.position, snapshot.marks)
         self._restore_entries(lost)
 
@@ -242,10 +243,7 @@ class Repairer:
     def _restore_entries(self, lost: list[LogEntry]) -> None:
         for entry in lost:
             if invalidation := entry.repetition():
-                self._restore(invalidation)
-
-    def _restore(self, invalidation: Invalidation) -> None:
-        self._restoring.append((invalidation, self._reissue(invalidation)))
+                self.writer.repair(invalidation)
 
 
 def _count_lost(session: Session, newest_first: list[Cursor]) -> asyncio.Future[int]:

@@ -1,19 +1,27 @@
 -- Renews or fills leases, or gives them back as ended, failed or uncacheable.
 -- Each key's reply is 1 if its lease was still held.
-local schema, lease_ms = ARGV[1], tonumber(ARGV[2])
+local schema, lease_ms = ARGV[1], ARGV[2] + 0
 local meta_field, value_field = '1m' .. schema, '1v' .. schema
 local lease_field, background_field = '1l' .. schema, '1b' .. schema
+
+-- Puts the key's expiry off. A key whose lease was its last field has been made anew, with none.
+local function keep_for(key, milliseconds)
+  if redis.call('PEXPIRE', key, digits(milliseconds), 'GT') == 0 then
+    redis.call('PEXPIRE', key, digits(milliseconds), 'NX')
+  end
+end
 
 -- Tells those who wait, and returns how many fields are left.
 local function tidy(key, ending)
   local fields = redis.call('HKEYS', key)
   local left = #fields
-  for _, field in ipairs(fields) do
-    local kind = string.sub(field, 1, 2)
+  for index = 1, #fields do
+    local field = fields[index]
+    local kind = field ~= meta_field and field ~= value_field and field ~= '1next' and string.sub(field, 1, 2)
     if kind == '1w' then
       left = left - redis.call('HDEL', key, field)
       notify(string.sub(field, 3), ending, key)
-    elseif kind == '1m' and field ~= meta_field then
+    elseif kind == '1m' then
       -- Another schema's value would otherwise live for as long as the key is refreshed.
       local keep_until = select(6, parse_meta(redis.call('HGET', key, field)))
       if not keep_until or tonumber(keep_until) <= now then
@@ -25,9 +33,9 @@ local function tidy(key, ending)
 end
 
 local function end_lease(key, load_id, action, fresh_ms, keep_ms, record, version)
-  local lease = (get_fields(key, lease_field) or {})[1]
+  local lease = read_if_hash('HGET', key, lease_field)
   local epoch, holder, _, granted_at, expires_at = parse_lease(lease)
-  if holder ~= load_id or now >= tonumber(expires_at) then
+  if holder ~= load_id or now >= expires_at + 0 then
     return 0
   end
 
@@ -39,13 +47,16 @@ local function end_lease(key, load_id, action, fresh_ms, keep_ms, record, versio
 
   -- Deleting first lets the rest run on a full server.
   redis.call('HDEL', key, lease_field, background_field)
-  if action == 'fill' then
+  -- A sidecar that shares another's lease stores its value under an ID of its own.
+  local value_id = action == 'fill' and load_id or string.match(action, '^fill as (%d+)$')
+  if value_id then
     -- Counted from the grant, so that a fill that was slow to arrive does not outlive its TTL.
-    local keep_until = digits(granted_at + keep_ms)
-    local meta = format_meta(epoch, record, load_id, granted_at, granted_at + fresh_ms, keep_until)
+    local loaded_at = granted_at + 0
+    local keep_until = loaded_at + keep_ms
+    local meta = format_meta(epoch, record, value_id, loaded_at, loaded_at + fresh_ms, keep_until)
     redis.call('HSET', key, meta_field, meta, value_field, record)
     if version ~= '0' then
-      redis.call('HSET', key, '1cached', version .. ' ' .. keep_until)
+      redis.call('HSET', key, '1cached', version .. ' ' .. digits(keep_until))
     end
     keep_for(key, keep_until - now)
     tidy(key, 'ended')
@@ -63,7 +74,7 @@ local function end_lease(key, load_id, action, fresh_ms, keep_ms, record, versio
 end
 
 local replies = {}
-for index, key in ipairs(KEYS) do
-  replies[index] = end_lease(key, unpack(ARGV, 6 * index - 3, 6 * index + 2))
+for index = 1, #KEYS do
+  replies[index] = end_lease(KEYS[index], unpack(ARGV, 6 * index - 3, 6 * index + 2))
 end
 return replies

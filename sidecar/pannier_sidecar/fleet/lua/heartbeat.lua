@@ -3,11 +3,12 @@
 -- log/follower.py names the arguments and the reply.
 local fresh, to_end, member, delay_ms, after, count, log_us, life_us = unpack(ARGV, 1, 8)
 local server, answer, patience_ms, followed, shards, has_moved, lost_until = unpack(ARGV, 9, 15)
-local head, began = ensure_epoch(fresh, to_end)
+local head = ensure_epoch(fresh, to_end)
 
 local function log_own(data, after_position)
   local position = math.max(position_of(head), after_position, now_us) + 1
-  head = append(head[2][2], position, fresh, head[2][4], data, digits(2 ^ 31))
+  append(head[2][2], position, fresh, head[2][4], data, digits(2 ^ 31))
+  head = read_head()
   return position
 end
 
@@ -76,7 +77,7 @@ prune_marks(digits(now_us - life - delay_ms * 1000), 500, 0)
 local oldest_mark = redis.call('ZRANGE', marks, '(0', digits(position_of(head)), 'BYSCORE', 'LIMIT', 0, 1, 'WITHSCORES')[2]
 return {
   page,
-  now_us - began,
+  now_us - mark_of('e:' .. head[2][2]),
   redis.call('ZCARD', members) - 1,
   count_absent(),
   tonumber(oldest_mark) or position_of(head) + 1,

@@ -3,23 +3,29 @@
 -- The ms are how long to wait, or with GRANTED how old the lease is.
 local GRANTED, LOADING, TOO_SOON, NEW_VALUE, MISS = 1, 2, 3, 4, 5
 local schema, epoch, position, inbox = unpack(ARGV, 1, 4)
-local oldest, lease_ms, interval_ms = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
-local version_ms, takeover_ms = tonumber(ARGV[8]), tonumber(ARGV[9])
+local oldest, lease_ms, interval_ms = ARGV[5] + 0, ARGV[6] + 0, ARGV[7] + 0
+local version_ms, takeover_ms = ARGV[8] + 0, ARGV[9] + 0
 local meta_field, lease_field, background_field = '1m' .. schema, '1l' .. schema, '1b' .. schema
 local lease_tail = ' ' .. position .. ' ' .. digits(now) .. ' ' .. digits(now + lease_ms)
-local next_lease_at = digits(now + interval_ms)
+local next_lease_at, keep_ms = digits(now + interval_ms), math.max(lease_ms, interval_ms)
+local NO_KEY, NO_FIELDS = -2, {}
 
-local function grant(key, load_id, is_live)
+local function grant(key, left_ms, load_id, is_live)
   local lease = epoch .. ' ' .. load_id .. lease_tail
   redis.call('HSET', key, lease_field, lease, '1next', next_lease_at)
   if not is_live then
     redis.call('HSET', key, background_field, inbox)
   end
-  keep_for(key, math.max(lease_ms, interval_ms))
+  if left_ms < keep_ms then
+    redis.call('PEXPIRE', key, digits(keep_ms))
+  end
   return GRANTED, 0
 end
 
-local function decide(key, fields, load_id, rejected_load, is_live)
+local function decide(key, left_ms, fields, load_id, rejected_load, is_live)
+  if left_ms == NO_KEY and load_id ~= '0' then
+    return grant(key, left_ms, load_id, is_live)
+  end
   local value_epoch, value_position, value_id, _, _, keep_until = parse_meta(fields[1])
   if value_epoch and value_epoch ~= epoch and tonumber(value_position) > tonumber(position) then
     return NEW_VALUE, 0 -- It is from an epoch that the sidecar has yet to hear of.
@@ -36,7 +42,7 @@ local function decide(key, fields, load_id, rejected_load, is_live)
   end
   local too_soon_by = parse_time(fields[3]) - now
   if is_held and holder == load_id then
-    return grant(key, load_id, is_live)
+    return grant(key, left_ms, load_id, is_live)
   elseif is_held and takeover_ms > 0 and -too_soon_by >= takeover_ms then
     -- The holder may hang. It keeps the lease and shares it, so whichever fills first is stored.
     redis.call('HSET', key, '1next', next_lease_at)
@@ -52,18 +58,21 @@ local function decide(key, fields, load_id, rejected_load, is_live)
   elseif too_soon_by > 0 and too_soon_by <= interval_ms then
     return TOO_SOON, too_soon_by
   end
-  return grant(key, load_id, is_live)
+  return grant(key, left_ms, load_id, is_live)
 end
 
 local replies = {}
-for index, key in ipairs(KEYS) do
-  local load_id, rejected_load, is_live = unpack(ARGV, 7 + 3 * index, 9 + 3 * index)
-  local fields = get_fields(key, meta_field, lease_field, '1next', '1floor', '1cached', '1held')
+for index = 1, #KEYS do
+  local key, load_id, rejected_load, is_live = KEYS[index], unpack(ARGV, 7 + 3 * index, 9 + 3 * index)
+  local left_ms, fields = redis.call('PTTL', key), NO_FIELDS
+  if left_ms ~= NO_KEY then
+    fields = read_if_hash('HMGET', key, meta_field, lease_field, '1next', '1floor', '1cached', '1held')
+  end
   if not fields then
     redis.call('DEL', key)
-    fields = {}
+    left_ms, fields = NO_KEY, NO_FIELDS
   end
-  local state, ms, holder = decide(key, fields, load_id, rejected_load, is_live == '1')
+  local state, ms, holder = decide(key, left_ms, fields, load_id, rejected_load, is_live == '1')
   if state == GRANTED and not (holder or fields[4] or fields[5] or fields[6]) then
     replies[index] = GRANTED
   else

@@ -15,24 +15,21 @@
 local log, marks, members = KEYS[1], KEYS[2], KEYS[3]
 
 local function position_of(entry)
-  return tonumber(string.match(entry[1], '^%d+'))
+  return string.sub(entry[1], 1, string.find(entry[1], '-', 1, true) - 1) + 0
 end
 
--- The last entry and when its epoch began; nothing unless the log and the marks agree.
+-- The last entry; nothing unless the log and the marks agree.
 local function read_head()
-  local head = redis.pcall('XREVRANGE', log, '+', '-', 'COUNT', 1)[1]
-  if head and #head[2] == 8 and head[2][1] == 'e' then
-    local score = redis.pcall('ZSCORE', marks, 'e:' .. head[2][2])
-    if type(score) == 'string' then
-      return head, -tonumber(score)
-    end
+  local head = redis.pcall('XREVRANGE', log, '+', '-', 'COUNT', '1')[1]
+  if head and #head[2] == 8 and head[2][1] == 'e'
+    and type(redis.pcall('ZSCORE', marks, 'e:' .. head[2][2])) == 'string' then
+    return head
   end
 end
 
 local function append(epoch, position, nonce, previous, data, most)
-  local id = digits(position) .. '-0'
+  local id = string.format('%d-0', position)
   redis.call('XADD', log, 'MAXLEN', '~', most, id, 'e', epoch, 'n', nonce, 'p', previous, 'd', data)
-  return {id, {'e', epoch, 'n', nonce, 'p', previous, 'd', data}}
 end
 
 local function mark_of(name)
@@ -56,15 +53,19 @@ local function mark_everything(namespace, position, spared_from)
 end
 
 -- Starts an epoch, which ends every value in Redis, if there is none or the one there is `to_end`.
+-- Returns the log's last entry.
 local function ensure_epoch(fresh, to_end)
-  local head, began = read_head()
+  local head = read_head()
   if head and head[2][2] ~= to_end then
-    return head, began
+    return head
   end
+  -- Every value names its epoch, and value.lua says why that has to be short.
+  local epoch = string.sub(fresh, 1, 8)
   redis.call('UNLINK', log, marks, members)
-  redis.call('ZADD', marks, digits(-now_us), 'e:' .. fresh)
+  redis.call('ZADD', marks, digits(-now_us), 'e:' .. epoch)
   want_sweep('*', now_us)
-  return append(fresh, now_us, fresh, '', '', 1), now_us
+  append(epoch, now_us, fresh, '', '', '1')
+  return read_head()
 end
 
 -- Forgets the oldest tag marks, and raises their namespaces' floors in their place.

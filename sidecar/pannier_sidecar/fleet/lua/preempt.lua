@@ -1,8 +1,9 @@
 -- Begins a write-through: deletes the key's values and takes its lease from whoever has it.
 -- With a load ID of 0 it only compares versions. The reply is 0 if the key has a higher one.
 local key, schema, epoch, position, lease_ms, version_ms, load_id, version = KEYS[1], unpack(ARGV)
-local fields = get_lasting_fields(key, '1through')
-if is_outdated(fields, version) or is_outdated({fields[6]}, version) then
+local hash = survey(key)
+if is_outdated(version, hash['1floor'], hash['1cached'])
+  or is_outdated(version, read_if_hash('HGET', key, '1through')) then
   return {0}
 end
 
@@ -15,6 +16,6 @@ if load_id ~= '0' then
   local expires_at = digits(now + lease_ms)
   local lease = table.concat({epoch, load_id, position, digits(now), expires_at}, ' ')
   local kept = {'1l' .. schema, lease, '1through', version .. ' ' .. expires_at}
-  replace(key, fields, {version_ms = tonumber(version_ms)}, kept, now + lease_ms)
+  replace(key, hash, {version_ms = tonumber(version_ms)}, kept, now + lease_ms)
 end
 return {1}

@@ -12,6 +12,8 @@
 --   1next       the earliest time of the next lease
 -- The leading 1 is the format. Times are milliseconds on this server's clock.
 -- A value's epoch is the one in its 1m field. The position there is copied from the record.
+-- Redis packs a hash into one block while no field is over 64 bytes. A counter's 1m just fits: an
+-- epoch has 8 digits, its load ID at most 8, and its loaded_at is 0, which no original needs.
 
 local function parse_meta(text)
   return string.match(text or '', '^(%x+) (%d+) (%d+) (%d+) (%d+) (%d+)$')
@@ -20,7 +22,8 @@ end
 -- The 1m field of a record, which fleet/records.py lays out. Its position begins at byte 23.
 local function format_meta(epoch, record, load_id, loaded_at, fresh_until, keep_until)
   local position = struct.unpack('<I8', record, 23)
-  return string.format('%s %d %s %d %d %d', epoch, position, load_id, loaded_at, fresh_until, keep_until)
+  return epoch .. ' ' .. digits(position) .. ' ' .. load_id .. ' '
+    .. digits(loaded_at) .. ' ' .. digits(fresh_until) .. ' ' .. digits(keep_until)
 end
 
 -- An original has the state MUST_REVALIDATE in byte 6, and no load time in bytes 31 to 34.
@@ -40,25 +43,20 @@ local function parse_version(text)
 end
 
 local function parse_time(text)
-  return text and #text == 13 and tonumber(string.match(text, '^%d+$')) or 0
+  return text and #text == 13 and (string.match(text, '^%d+$') or 0) + 0 or 0
 end
 
--- Nothing, if the key is not a hash.
-local function get_fields(key, ...)
-  local fields = redis.pcall('HMGET', key, ...)
-  if fields.err and not string.find(fields.err, 'WRONGTYPE', 1, true) then
-    error(fields)
+-- Runs a command that reads a hash. Returns nothing if the key is not one.
+local function read_if_hash(...)
+  local reply = redis.pcall(...)
+  if not (reply and reply.err) then
+    return reply
+  elseif not string.find(reply.err, 'WRONGTYPE', 1, true) then
+    error(reply)
   end
-  return not fields.err and fields or nil
 end
 
 -- Tells a sidecar something about the key's load, as "<notification>:<namespace>:<key>".
 local function notify(inbox, notification, key)
   redis.pcall('PUBLISH', inbox, notification .. ':' .. string.match(key, '@(.*)'))
-end
-
-local function keep_for(key, milliseconds)
-  if redis.call('PTTL', key) < milliseconds then
-    redis.call('PEXPIRE', key, digits(milliseconds))
-  end
 end

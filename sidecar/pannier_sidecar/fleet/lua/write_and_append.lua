@@ -7,39 +7,69 @@
 local heard, applied, key_prefix, has_synced = unpack(ARGV, 9, 12)
 local FIRST_KEY, AT, MOST_UNHEARD = 4, 13, 1000
 
-local unheard = {changed_at = {}, invalidated = {}, versioned = {}}
-if position_of(head) > tonumber(heard) then
-  local entries = redis.call('XRANGE', log, '(' .. heard .. '-0', '+', 'COUNT', MOST_UNHEARD)
-  for _, entry in ipairs(entries) do
-    local text, position = entry[2][8] or '', position_of(entry)
-    if not string.find(applied, entry[2][4] or '?', 1, true) then
-      local is_json, change = pcall(cjson.decode, text)
+-- Decodes an entry with its fields' numbers as text, since cjson would round a large version.
+-- Escaped quotes are first spelled another way, so that each quote begins or ends a string.
+local function decode_exactly(text)
+  text = string.gsub(text, '\\(.)', {['"'] = '\\u0022'})
+  text = string.gsub(text, '("[^"]*":?)([%d.eE+-]*)', function(name, number)
+    return number ~= '' and name .. '"' .. number .. '"'
+  end)
+  return cjson.decode(text)
+end
+
+-- Returns the higher of `version`, if there is one, and the one that `versions` has for the name.
+local function highest(version, versions, name)
+  local other = type(versions) == 'table' and versions[name]
+  return type(other) == 'string' and is_below(version or '0', other) and other or version
+end
+
+local unheard =
+  {changed_at = {}, invalidated = {}, version = {}, set_may_land = {}, must_hear = {}, all = false}
+if head_position > heard + 0 then
+  local keys_by_name = {}
+  for index = FIRST_KEY, #KEYS do
+    keys_by_name[string.sub(KEYS[index], #key_prefix + 1)] = KEYS[index]
+  end
+  -- The first is the entry at `heard`, unless the log has been trimmed past it.
+  local entries = redis.call('XRANGE', log, heard .. '-0', '+', 'COUNT', digits(MOST_UNHEARD))
+  local is_trimmed = position_of(entries[1]) > heard + 0
+  for index, entry in ipairs(entries) do
+    if (index > 1 or is_trimmed) and not string.find(applied, entry[2][4] or '?', 1, true) then
+      local position, is_json, change = position_of(entry), pcall(cjson.decode, entry[2][8] or '')
       if is_json and type(change) == 'table' and change.namespace == namespace then
         unheard.all, unheard.tags = unheard.all or change.all, unheard.tags or change.tags
+        local exact
         for _, name in ipairs(change.keys or {}) do
-          local key = key_prefix .. name
-          unheard.changed_at[key] = position
-          unheard.invalidated[key] = unheard.invalidated[key] or change.source ~= 'set'
-          unheard.versioned[key] = unheard.versioned[key] or change.versions or change.min_versions
+          local key = keys_by_name[name]
+          if key then
+            unheard.changed_at[key] = position
+            unheard.invalidated[key] = unheard.invalidated[key] or change.source ~= 'set'
+            unheard.set_may_land[key] = unheard.set_may_land[key] or change.set_may_land
+          end
+          if key and (change.versions or change.min_versions) then
+            exact = exact or decode_exactly(entry[2][8])
+            unheard.version[key] =
+              highest(highest(unheard.version[key], exact.versions, name), exact.min_versions, name)
+          end
         end
       end
     end
   end
-  unheard.is_partial = #entries == MOST_UNHEARD
+  unheard.is_partial = is_trimmed or #entries == MOST_UNHEARD
 end
-unheard.must_hear = has_synced == '1' and {} or unheard.invalidated
 if has_synced == '1' then
   -- A mark or delete that is still unheard was made after these writes arrived, so it counts as later.
   unheard.all, unheard.tags = false, false
 else
-  unheard.all = unheard.all or unheard.is_partial
+  unheard.all, unheard.must_hear = unheard.all or unheard.is_partial, unheard.invalidated
 end
 -- Another epoch ends every value, as a mark of everything does.
 unheard.all = unheard.all or head[2][2] ~= ARGV[AT + 1]
 
 local replies, changed = write_values(FIRST_KEY, AT, unheard), {}
-for index, reply in ipairs(replies) do
-  if (type(reply) == 'table' and reply[1] or reply) <= INVALIDATED then
+for index = 1, #replies do
+  local reply = replies[index]
+  if reply == STORED or (type(reply) == 'table' and reply[1] or reply) <= INVALIDATED then
     changed[#changed + 1] = KEYS[FIRST_KEY + index - 1]
   end
 end

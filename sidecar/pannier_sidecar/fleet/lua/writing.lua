@@ -10,8 +10,17 @@ local function is_below(a, b)
   return #a < #b or (#a == #b and a < b)
 end
 
-local function get_lasting_fields(key, ...)
-  return get_fields(key, '1floor', '1cached', '1held', '1next', '1entry', ...) or {}
+-- Lists the names of a key's fields, and gives the texts of the lasting ones by name. Most keys
+-- have none of those. `must_unlink` says that the key cannot just be written over.
+local function survey(key)
+  local hash = read_if_hash('HKEYS', key) or {must_unlink = true}
+  for index = 1, #hash do
+    local name = hash[index]
+    if name == '1held' or name == '1next' or name == '1floor' or name == '1cached' or name == '1entry' then
+      hash[name] = redis.call('HGET', key, name)
+    end
+  end
+  return hash
 end
 
 local function parse_entry(text)
@@ -21,9 +30,10 @@ local function parse_entry(text)
   end
 end
 
-local function is_outdated(fields, version)
-  return version ~= '0' and (is_below(version, parse_version(fields[1]) or '0')
-    or is_below(version, parse_version(fields[2]) or '0'))
+-- Whether a version is below a key's floor or its last version, given the texts of those fields.
+local function is_outdated(version, floor, last)
+  return version ~= '0' and (is_below(version, parse_version(floor) or '0')
+    or is_below(version, parse_version(last) or '0'))
 end
 
 -- Returns the higher of a stored version and a new one, and until when it lasts.
@@ -35,55 +45,68 @@ local function raise_version(text, new, lasts_ms)
   return version, expires_at
 end
 
--- The fields of a value that is stored now, and until when they last.
-local function value_fields(schema, epoch, load_id, fresh_ms, keep_ms, record)
-  local keep_until = now + keep_ms
-  local meta = format_meta(epoch, record, load_id, now, now + fresh_ms, keep_until)
-  return {'1m' .. schema, meta, '1v' .. schema, record}, keep_until
+-- Adds a lasting field to `kept`, unless it has expired. Returns until when they all last.
+local function keep(kept, keep_until, field, text, expires_at)
+  if not expires_at or expires_at <= now then
+    return keep_until
+  end
+  local count = #kept
+  kept[count + 1], kept[count + 2] = field, text and text .. ' ' .. digits(expires_at) or digits(expires_at)
+  return expires_at > keep_until and expires_at or keep_until
+end
+
+-- Whether writing `kept` leaves nothing of what the hash has now.
+local function is_overwritten(hash, kept)
+  for index = 1, #hash do
+    local at = 1
+    while kept[at] and kept[at] ~= hash[index] do
+      at = at + 2
+    end
+    if not kept[at] then
+      return false
+    end
+  end
+  return true
 end
 
 -- Deletes a key's values and leases. `kept` are fields to write in their place, until `keep_until`.
 -- `change.spared` is a set of fields that stay as they are.
-local function replace(key, fields, change, kept, keep_until)
-  local function keep(field, text, expires_at)
-    if expires_at and expires_at > now then
-      kept[#kept + 1] = field
-      kept[#kept + 1] = text .. digits(expires_at)
-      keep_until = math.max(keep_until, expires_at)
+local function replace(key, hash, change, kept, keep_until)
+  local version_ms, hold_off_ms = change.version_ms, change.hold_off_ms or 0
+  local new_version, min_version = change.version or '0', change.min_version or '0'
+  if hash['1cached'] or new_version ~= '0' then
+    -- A version lasts as long as its value, and for a while without it.
+    local last, last_until = raise_version(hash['1cached'], new_version, version_ms)
+    if change.has_value and new_version ~= '0' then
+      last_until = keep_until
+    elseif last and version_ms > 0 and not change.spared then
+      last_until = math.min(last_until, now + version_ms)
     end
+    keep_until = keep(kept, keep_until, '1cached', last, last_until)
   end
-
-  -- A version lasts as long as its value, and for a while without it.
-  local version_ms, new_version = change.version_ms, change.version or '0'
-  local last, last_until = raise_version(fields[2], new_version, version_ms)
-  if change.has_value and new_version ~= '0' then
-    last_until = keep_until
-  elseif last and version_ms > 0 and not change.spared then
-    last_until = math.min(last_until, now + version_ms)
+  if hash['1floor'] or min_version ~= '0' then
+    keep_until = keep(kept, keep_until, '1floor', raise_version(hash['1floor'], min_version, version_ms))
   end
-  if last then
-    keep('1cached', last .. ' ', last_until)
+  if hash['1held'] or hold_off_ms > 0 then
+    local held_until = math.max(parse_time(hash['1held']), now + hold_off_ms)
+    keep_until = keep(kept, keep_until, '1held', nil, held_until)
   end
-  local floor, floor_until = raise_version(fields[1], change.min_version or '0', version_ms)
-  if floor then
-    keep('1floor', floor .. ' ', floor_until)
+  if hash['1next'] then
+    keep_until = keep(kept, keep_until, '1next', nil, parse_time(hash['1next']))
   end
-  keep('1held', '', math.max(parse_time(fields[3]), now + (change.hold_off_ms or 0)))
-  keep('1next', '', parse_time(fields[4]))
   if entry_nonce and not change.is_unlogged then
-    keep('1entry', entry_nonce .. ' ', now + entry_ms)
-  elseif fields[5] then
-    local nonce, expires_at = parse_entry(fields[5])
-    keep('1entry', (nonce or '') .. ' ', expires_at)
+    keep_until = keep(kept, keep_until, '1entry', entry_nonce, now + entry_ms)
+  elseif hash['1entry'] then
+    keep_until = keep(kept, keep_until, '1entry', parse_entry(hash['1entry']))
   end
 
   if change.spared then
-    for _, field in ipairs(redis.call('HKEYS', key)) do
+    for _, field in ipairs(hash) do
       if not change.spared[field] then
         redis.call('HDEL', key, field)
       end
     end
-  else
+  elseif hash.must_unlink or not is_overwritten(hash, kept) then
     redis.call('UNLINK', key)
   end
   if #kept > 0 then
@@ -95,9 +118,9 @@ local function replace(key, fields, change, kept, keep_until)
 end
 
 -- Returns the set of the fields of the key's originals from a position on, and until when they last.
-local function find_originals(key, from)
+local function find_originals(key, hash, from)
   local spared, last = nil, now
-  for _, field in ipairs(redis.pcall('HKEYS', key)) do
+  for _, field in ipairs(hash) do
     if string.sub(field, 1, 2) == '1m' then
       local value_field = '1v' .. string.sub(field, 3)
       local meta, record = unpack(redis.call('HMGET', key, field, value_field))
@@ -114,18 +137,19 @@ end
 -- From ARGV[at]: version_ms, hold_off_ms, and the position from which originals are spared or 0.
 -- Then perhaps each key's min_version and version.
 local function delete_values(first_key, at)
-  local change = {version_ms = tonumber(ARGV[at]), hold_off_ms = tonumber(ARGV[at + 1])}
-  local spared_from, replies = tonumber(ARGV[at + 2]), {}
+  local change = {version_ms = ARGV[at] + 0, hold_off_ms = ARGV[at + 1] + 0}
+  local spared_from = ARGV[at + 2] + 0
   for index = first_key, #KEYS do
     local key, own, keep_until = KEYS[index], at + 3 + 2 * (index - first_key), now
-    change.min_version, change.version = ARGV[own], ARGV[own + 1]
-    if spared_from > 0 then
-      change.spared, keep_until = find_originals(key, spared_from)
+    local hash = survey(key)
+    if ARGV[own] then
+      change.min_version, change.version = ARGV[own], ARGV[own + 1]
     end
-    replace(key, get_lasting_fields(key), change, {}, keep_until)
-    replies[#replies + 1] = INVALIDATED
+    if spared_from > 0 then
+      change.spared, keep_until = find_originals(key, hash, spared_from)
+    end
+    replace(key, hash, change, {}, keep_until)
   end
-  return replies
 end
 
 -- Whether a record that is stored now could be judged wrongly by what the sidecar has heard.

@@ -3,14 +3,15 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from pannier_sidecar.cache.ports import Token, Unavailable
 from pannier_sidecar.fleet.log.entries import ENTRIES_PER_READ, Cursor, LogEntry, Page
+from pannier_sidecar.fleet.log.follower import Follower
 from pannier_sidecar.fleet.log.members import ROLL_CALL_GRACE
 from pannier_sidecar.fleet.redis import scripts
 from pannier_sidecar.fleet.redis.connection import (
@@ -50,21 +51,6 @@ OwnsKey = Callable[[str, str], bool]
 """Whether a shard holds a namespace's key."""
 
 
-class LogFollower(Protocol):
-    """What the watermarks need from the log's follower."""
-
-    @property
-    def applied(self) -> Token: ...
-
-    def invalidations_after(self, position: int) -> list[LogEntry] | None: ...
-
-    def end_copies(self) -> None: ...
-
-    def end_epoch(self, epoch: str) -> None: ...
-
-    def revisit(self, position: int, concerns: OwnsKey) -> None: ...
-
-
 class LastWrite(NamedTuple):
     """When and where this sidecar last wrote a watermark."""
 
@@ -75,9 +61,9 @@ class LastWrite(NamedTuple):
 class Watermarks:
     """It outlives the sessions."""
 
-    def __init__(self, keys: Keys, follower: LogFollower) -> None:
+    def __init__(self, keys: Keys, follower: Follower) -> None:
         self._keys = keys
-        self._follower = follower
+        self.follower = follower
         self._written: dict[str, LastWrite] = {}
         """By the watermark's key."""
         self._gap_seen_at: dict[tuple[str, Cursor], float] = {}
@@ -85,12 +71,12 @@ class Watermarks:
         self._restored: dict[Address, str] = {}
         """The incarnation that this sidecar last found to have run every delete."""
 
-    async def advance(self, shard: Connection, address: Address, key: str) -> None:
-        """Moves the shard's watermark forward.
-
-        Call it only on a connection that `restore` was called on.
-        """
-        await self._write(shard, address, key, self._follower.applied)
+    async def write(
+        self, shard: Connection, address: Address, key: str, token: Token, *incarnation: str
+    ) -> None:
+        """Moves the shard's watermark forward, on a connection that `restore` was called on."""
+        await shard.run(scripts.WATERMARK, (key,), shard.name, str(token), *incarnation)
+        self._written[key] = LastWrite(token.epoch, address)
 
     async def restore(
         self, shard: Connection, address: Address, slots: SlotMap, log: Connection
@@ -102,7 +88,7 @@ class Watermarks:
 
         key, (stored, inherited, replayed) = await self._read(shard, address, slots)
         incarnation = await _incarnation(shard)
-        epoch, before = self._follower.applied.epoch, self._written.get(key)
+        epoch, before = self.follower.applied.epoch, self._written.get(key)
         # This sidecar may have sent deletes to the deposed server after the others' replay.
         has_moved = before is not None and before.address != address
         known = self._restored.get(address), None if has_moved else replayed
@@ -114,11 +100,11 @@ class Watermarks:
             # The watermark is gone. Any data that is left is older than the first one.
             must_continue = await shard.call("DBSIZE") > 0
         head = await self._replay(shard, log, owns, epoch, cursor, must_continue, is_intact)
-        await self._write(shard, address, key, Token(epoch, *head), incarnation)
+        await self.write(shard, address, key, Token(epoch, *head), incarnation)
         self._restored[address] = incarnation
         if has_moved:
             mark = Token.match(inherited)
-            self._follower.revisit(mark.position if mark and mark.epoch == epoch else 0, owns)
+            self.follower.revisit(mark.position if mark and mark.epoch == epoch else 0, owns)
         return key
 
     async def _read(
@@ -134,12 +120,6 @@ class Watermarks:
                     if redirect.is_permanent:
                         raise
         raise Unavailable(f"Redis at {shard.name} is handing over its last slot")
-
-    async def _write(
-        self, shard: Connection, address: Address, key: str, token: Token, *incarnation: str
-    ) -> None:
-        await shard.run(scripts.WATERMARK, (key,), shard.name, str(token), *incarnation)
-        self._written[key] = LastWrite(token.epoch, address)
 
     async def _replay(
         self,
@@ -180,12 +160,12 @@ class Watermarks:
 
         A sidecar that does not remember them leaves the others time, and then ends the epoch.
         """
-        if (remembered := self._follower.invalidations_after(cursor.position)) is not None:
-            self._follower.end_copies()
+        if (remembered := self.follower.invalidations_after(cursor.position)) is not None:
+            self.follower.end_copies()
             return remembered
         now = asyncio.get_running_loop().time()
         if now - self._gap_seen_at.setdefault((shard.name, cursor), now) > ROLL_CALL_GRACE:
-            self._follower.end_epoch(epoch)
+            self.follower.end_epoch(epoch)
         raise Unavailable("a shard lost more than the log remembers")
 
 
@@ -442,20 +422,17 @@ class ClusterSession(Session):
     async def _keep_shard(self, shard: Shard) -> None:
         backoff = Backoff()
         while not shard.attempted.is_set() or shard.address in self._cluster.primaries:
-            connection = None
             try:
-                connection = await self._cluster.connect(shard.address)
-                connection.on_close = lambda _: shard.wakeup.set()
-                await self._check(connection, shard)
-                backoff.reset()
-                await self._keep_connection(connection, shard)
+                with closing(await self._cluster.connect(shard.address)) as connection:
+                    connection.on_close = lambda _: shard.wakeup.set()
+                    await self._check(connection, shard)
+                    backoff.reset()
+                    await self._keep_connection(connection, shard)
             except Unavailable:
                 self._is_map_stale.set()
             finally:
                 shard.connection = shard.watermark = None
                 shard.attempted.set()
-                if connection is not None:
-                    connection.close()
             await asyncio.sleep(backoff.pause())
         del self._shards[shard.address]
 
@@ -476,7 +453,8 @@ class ClusterSession(Session):
 
     async def _advance(self, connection: Connection, shard: Shard, key: str) -> None:
         try:
-            await self._watermarks.advance(connection, shard.address, key)
+            applied = self._watermarks.follower.applied
+            await self._watermarks.write(connection, shard.address, key, applied)
         except Redirected as redirect:
             if redirect.is_permanent:
                 shard.watermark = None

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any, TypeVar, cast
+from typing import Any, Final, TypeVar, cast
 
 import hiredis
 
@@ -30,14 +30,13 @@ Row = tuple[list[bytes | None], int]
 OnReplies = Callable[[list[Any]], None]
 Result = TypeVar("Result")
 
-HUNG_UP = "the server closed the connection"
+HUNG_UP: Final = "the server closed the connection"
 # Silence is counted in several ticks, so that a pause of this process is not blamed on Redis.
-TICKS_PER_TIMEOUT = 4
+TICKS_PER_TIMEOUT: Final = 4
 
-_pack = cast(Callable[[tuple[Argument, ...]], bytes], hiredis.pack_command)
-_TIME = _pack(("TIME",))
-_INCOMPLETE = object()
-_FORBIDDEN = re.compile(
+_TIME: Final = b"*1\r\n$4\r\nTIME\r\n"
+_INCOMPLETE: Final = object()
+_FORBIDDEN: Final = re.compile(
     r"NOPERM|permission|can't run|unknown (redis )?command|not (allowed|supported)|unsupported",
     re.IGNORECASE,
 )
@@ -46,10 +45,11 @@ _FORBIDDEN = re.compile(
 class Refused(Unavailable):
     """Redis answered with an error. The connection goes on."""
 
-    @property
-    def is_forbidden(self) -> bool:
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.is_full = ": OOM " in message
+        self.is_forbidden = bool(_FORBIDDEN.search(message))
         """Whether the server or its user does not allow the command, rather than being busy."""
-        return bool(_FORBIDDEN.search(self.message))
 
 
 class Unsent(Unavailable):
@@ -93,6 +93,8 @@ class Connection(asyncio.Protocol):
         self.on_message: Callable[[bytes, bytes], object] | None = None
         """Takes the channel and the message. Set it before subscribing."""
         self.on_cross_slot: Callable[[], object] = lambda: None
+        self.after_replies: Callable[[], object] | None = None
+        """Called once the replies that came together have been handed over."""
         self.repeats = 0
         """How often a script that Redis had forgotten was sent again."""
         self._timeout = timeout
@@ -109,7 +111,7 @@ class Connection(asyncio.Protocol):
 
     def call(self, *command: Argument) -> Reply:
         reply = self._loop.create_future()
-        self._send(_pack(command), 1, partial(_settle, reply))
+        self._send(pack_command(command), 1, partial(_settle, reply))
         return reply
 
     def run(self, script: Script, keys: Sequence[str], *arguments: Argument) -> Reply:
@@ -206,7 +208,7 @@ class Connection(asyncio.Protocol):
         self._reader.feed(data)
         try:
             received = list(iter(self._reader.gets, _INCOMPLETE))
-        except hiredis.ProtocolError:
+        except (hiredis.ProtocolError, ValueError, TypeError):
             self.close("its answer is not in Redis's protocol")
             return
         if self.on_message is not None:
@@ -225,6 +227,8 @@ class Connection(asyncio.Protocol):
             # A server that turns a connection away says why before it is asked anything.
             is_refusal = isinstance(replies[0], Refused)
             self.close(replies[0].message if is_refusal else "it answered what nobody asked")
+        if self.after_replies is not None:
+            self.after_replies()
 
     def _send(self, commands: bytes, count: int, on_replies: OnReplies) -> None:
         if self.failure is None and self._transport.is_closing():
@@ -259,9 +263,9 @@ class Connection(asyncio.Protocol):
         commands = []
         for call in calls:
             if script in self._known_scripts and not in_full:
-                commands.append(_pack(("EVALSHA", script.sha, *call)))
+                commands.append(pack_command(("EVALSHA", script.sha, *call)))
             else:
-                commands.append(_pack(("EVAL", script.source, *call)))
+                commands.append(pack_command(("EVAL", script.source, *call)))
                 self._known_scripts.add(script)
 
         def repeat_unknown(replies: list[Any]) -> None:
@@ -292,6 +296,18 @@ class Connection(asyncio.Protocol):
             self._watchdog = self._loop.call_later(self._timeout / TICKS_PER_TIMEOUT, self._watch)
 
 
+def pack_command(command: tuple[Argument, ...]) -> bytes:
+    """Encodes a command. Compiled, this takes a quarter of the time of hiredis's encoder."""
+    parts = [b"*%d\r\n" % len(command)]
+    for argument in command:
+        if isinstance(argument, str):
+            data = argument.encode()
+        else:
+            data = argument if isinstance(argument, bytes) else b"%d" % argument
+        parts.append(b"$%d\r\n%b\r\n" % (len(data), data))
+    return b"".join(parts)
+
+
 def _refusal(name: str, error: str) -> Refused:
     if error.startswith(("MOVED ", "ASK ")):
         return Redirected(error)
@@ -306,7 +322,7 @@ def _refusal(name: str, error: str) -> Refused:
 def _without_messages(received: list[Any], hear: Callable[[bytes, bytes], object]) -> list[Any]:
     replies = []
     for item in received:
-        if type(item) is list and item[0] == b"message":
+        if type(item) is list and len(item) == 3 and item[0] == b"message":
             hear(item[1], item[2])
         else:
             replies.append(item)
@@ -316,7 +332,7 @@ def _without_messages(received: list[Any], hear: Callable[[bytes, bytes], object
 @lru_cache(maxsize=4096)
 def _hmget_around_key(fields: tuple[str, ...]) -> tuple[bytes, bytes]:
     """An HMGET's bytes before its key's length, and after its key."""
-    before, _, after = _pack(("HMGET", "", *fields)).partition(b"$0\r\n")
+    before, _, after = pack_command(("HMGET", "", *fields)).partition(b"$0\r\n")
     return before + b"$", after
 
 
@@ -334,11 +350,13 @@ def _settle_rows(rows: Reply, replies: list[Any]) -> None:
     if rows.done():
         return
     time = replies.pop()
-    if type(time) is list:
+    try:
         now_us = int(time[0]) * 1_000_000 + int(time[1])
-        rows.set_result([(row, now_us) if type(row) is list else row for row in replies])
+    except (TypeError, ValueError, LookupError):
+        failure = time if isinstance(time, Unavailable) else Unavailable("Redis gave no time")
+        rows.set_result([failure] * len(replies))
     else:
-        rows.set_result([time] * len(replies))
+        rows.set_result([(row, now_us) if type(row) is list else row for row in replies])
 
 
 def _settle_keys(results: Reply, keys_per_call: int, replies: list[Any]) -> None:
@@ -353,8 +371,8 @@ def _settle_keys(results: Reply, keys_per_call: int, replies: list[Any]) -> None
 # Pauses between attempts, drawn at random so that a fleet does not return all at once.
 
 
-FIRST_PAUSE = 0.1
-LONGEST_PAUSE = 1.0
+FIRST_PAUSE: Final = 0.1
+LONGEST_PAUSE: Final = 1.0
 
 
 class Backoff:

@@ -7,6 +7,7 @@ prefix P, they are:
     P:{P}:log             stream: the invalidations. An entry in an unknown format empties L1.
     P:{P}:marks           sorted set: the epoch, and each tag's and namespace's last invalidation
     P:{P}:members         sorted set: the sidecars
+    P:{P}:roster          sorted set: the sidecars that ran lately, by when
     P:{P}:roll            hash: the sidecars that a roll call waits for
     P:{P}:facts           hash: the longest life of the members' entries, the Cluster primaries
                           in use, and the last failover
@@ -28,6 +29,7 @@ class Keys:
         self._prefix = prefix
         self.log = self.control("log")
         self.members = self.control("members")
+        self.roster = self.control("roster")
         self.marks = self.control("marks")
         self.log_keys = (self.log, self.marks, self.members)
         self.all_values = f"{prefix}:@"

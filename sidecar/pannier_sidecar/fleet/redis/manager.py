@@ -1,7 +1,7 @@
 """The fleet's session with Redis, over which this sidecar follows the log and sends heartbeats."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import structlog
 
@@ -16,6 +16,7 @@ from pannier_sidecar.fleet.redis.fitness import report_fitness
 from pannier_sidecar.fleet.redis.reconnector import Reconnector
 from pannier_sidecar.fleet.redis.session import Session
 from pannier_sidecar.fleet.redis.topology import Cluster, Topology
+from pannier_sidecar.tasks import wait_at_most
 
 log = structlog.get_logger()
 
@@ -69,28 +70,29 @@ class ConnectionManager(Reconnector[Session]):
     async def catch_up(self) -> None:
         """Waits briefly for a heartbeat. If none comes, `may_catch_up` is false until one does."""
         try:
-            await asyncio.wait_for(self.sync(), self._catch_up_patience)
+            await wait_at_most(self.sync(), self._catch_up_patience)
         except (TimeoutError, Unavailable):
             self._gave_up_at = self._clock()
-
-    def _new_session(self, address: Address) -> Session:
-        if isinstance(self._topology, Cluster):
-            return ClusterSession(self._topology, address, self._watermarks, self._interval)
-        return Session(self._topology, address)
 
     async def _attempt(self) -> None:
         self._begin_sync()
         try:
-            await super()._attempt()
+            with closing(self._new_session(await self._topology.primary())) as session:
+                await self._join(session)
+                await self._keep_beating(session)
         except BaseException as error:
             if (sync := self._sync_under_way) is not None:
                 self._sync_under_way = None
                 sync.set_exception(Unavailable(str(error) or "the sidecar is stopping"))
             raise
 
-    async def _keep(self, session: Session) -> None:
+    def _new_session(self, address: Address) -> Session:
+        if isinstance(self._topology, Cluster):
+            return ClusterSession(self._topology, address, self._watermarks, self._interval)
+        return Session(self._topology, address)
+
+    async def _keep_beating(self, session: Session) -> None:
         loop, follower = asyncio.get_running_loop(), self._follower
-        await self._join(session)
         beats, began = 0, loop.time()
         while True:
             if follower.is_sound:

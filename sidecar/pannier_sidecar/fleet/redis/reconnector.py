@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import structlog
 
 from pannier_sidecar.cache.ports import Unavailable
-from pannier_sidecar.fleet.redis.connection import Address, Backoff
+from pannier_sidecar.fleet.redis.connection import Backoff
 from pannier_sidecar.fleet.redis.session import Session
 from pannier_sidecar.fleet.redis.topology import Topology
 
@@ -73,18 +73,8 @@ class Reconnector(ABC, Generic[AnySession]):
             await self._back_off(backoff.pause())
 
     @abstractmethod
-    def _new_session(self, address: Address) -> AnySession: ...
-
-    @abstractmethod
-    async def _keep(self, session: AnySession) -> None:
-        """Opens the session, offers it to callers, and goes on checking it until that fails."""
-
     async def _attempt(self) -> None:
-        session = self._new_session(await self._topology.primary())
-        try:
-            await self._keep(session)
-        finally:
-            session.close()
+        """Opens a session, offers it to callers, and goes on checking it until that fails."""
 
     def _offer(self, session: AnySession) -> None:
         self._session, self._is_away = session, False

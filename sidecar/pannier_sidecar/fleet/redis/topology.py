@@ -3,25 +3,23 @@
 import asyncio
 import random
 import ssl
+from binascii import crc_hqx
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
-
-from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.config.credentials import (
     RedisTlsSettings,
     UnreadablePassword,
-    client_context,
     read_password,
 )
 from pannier_sidecar.config.fields import split_host_port
 from pannier_sidecar.config.redis_settings import (
     RedisConnectionSettings,
+    RedisServerSettings,
     RedisSettings,
     SentinelSettings,
 )
@@ -37,14 +35,16 @@ from pannier_sidecar.fleet.redis.keys import Keys
 
 Login = list[tuple[Argument, ...]]
 Result = TypeVar("Result")
+AnyProtocol = TypeVar("AnyProtocol", bound=asyncio.Protocol)
 
 REDIS_PORT = 6379
 SENTINEL_PORT = 26379
 # How many Cluster nodes are asked for the slot map at once, so that a dead one delays nothing.
 NODES_ASKED = 3
+SLOTS = 16384
 
 
-def open_topology(settings: RedisConnectionSettings) -> "Topology":
+def open_topology(settings: RedisServerSettings) -> "Topology":
     if settings.sentinel is not None:
         return Sentinels(settings, settings.sentinel)
     return Cluster(settings) if settings.cluster else Topology(settings)
@@ -53,9 +53,11 @@ def open_topology(settings: RedisConnectionSettings) -> "Topology":
 class Topology:
     """A standalone server."""
 
-    def __init__(self, settings: RedisConnectionSettings) -> None:
+    def __init__(self, settings: RedisServerSettings) -> None:
         self.settings = settings
-        self.keys = Keys(settings.key_prefix)
+        self.keys = Keys(
+            settings.key_prefix if isinstance(settings, RedisConnectionSettings) else ""
+        )
         self.has_hidden_shards = False
         """It has refused a script for its keys' slots, so later sessions need not ask."""
         self._url = url = urlsplit(settings.url.get_secret_value())
@@ -76,28 +78,45 @@ class Topology:
         listed = self.settings.replicas if isinstance(self.settings, RedisSettings) else []
         return [split_host_port(address) for address in listed]
 
+    @property
+    def user(self) -> str:
+        """It is empty for Redis's default user."""
+        return self.settings.username or unquote(self._url.username or "")
+
+    @property
+    def database(self) -> int:
+        return 0 if self._url.scheme == "unix" else int(self._url.path.strip("/") or 0)
+
+    def login(self) -> Login:
+        """The commands that make a new connection the user's, in its database."""
+        login = _auth(self.settings, self.user, unquote(self._url.password or ""))
+        return [*login, ("SELECT", self.database)] if self.database else login
+
     async def connect(self, address: Address, *, may_block: float = 0) -> Connection:
-        url = self._url
-        login = _auth(self.settings, unquote(url.username or ""), unquote(url.password or ""))
-        if url.scheme != "unix" and (database := int(url.path.strip("/") or 0)):
-            login.append(("SELECT", database))
-        return await self._connect(address, login, may_block)
+        return await self._connect(address, self.login(), may_block)
+
+    async def open(self, protocol: Callable[[], AnyProtocol], address: Address) -> AnyProtocol:
+        """Connects, with TLS if the URL says so, and sends nothing."""
+        timeout = self.settings.timeout
+        try:
+            tls = self._tls_context()
+            async with asyncio.timeout(timeout):
+                return await self._open(protocol, address, tls)
+        except OSError as error:
+            reason = str(error) or f"no answer within {timeout:g} s"
+            raise Unavailable(
+                f"Redis at {self._name_of(address)}: cannot connect: {reason}"
+            ) from None
 
     def close(self) -> None:
         pass
 
+    def _name_of(self, address: Address) -> str:
+        return address[0] if self._url.scheme == "unix" else f"{address[0]}:{address[1]}"
+
     async def _connect(self, address: Address, login: Login, may_block: float) -> Connection:
-        timeout = self.settings.timeout
-        host, port = address
-        name = host if self._url.scheme == "unix" else f"{host}:{port}"
-        protocol = partial(Connection, name, timeout + may_block)
-        try:
-            tls = self._tls_context()
-            async with asyncio.timeout(timeout):
-                connection = await self._open(protocol, address, tls)
-        except OSError as error:
-            reason = str(error) or f"no answer within {timeout:g} s"
-            raise Unavailable(f"Redis at {name}: cannot connect: {reason}") from None
+        protocol = partial(Connection, self._name_of(address), self.settings.timeout + may_block)
+        connection = await self.open(protocol, address)
         try:
             for reply in [connection.call(*command) for command in (*login, ("PING",))]:
                 await reply
@@ -110,13 +129,13 @@ class Topology:
         return connection
 
     async def _open(
-        self, protocol: Callable[[], Connection], address: Address, tls: ssl.SSLContext | None
-    ) -> Connection:
+        self, protocol: Callable[[], AnyProtocol], address: Address, tls: ssl.SSLContext | None
+    ) -> AnyProtocol:
         loop = asyncio.get_running_loop()
         if self._url.scheme == "unix":
             return (await loop.create_unix_connection(protocol, address[0]))[1]
 
-        async def connect(name: str | None) -> Connection:
+        async def connect(name: str | None) -> AnyProtocol:
             opening = loop.create_connection(protocol, *address, ssl=tls, server_hostname=name)
             return (await opening)[1]
 
@@ -135,11 +154,11 @@ class Topology:
         if self._url.scheme != "rediss":
             return None
         files = self._tls.ca_file, self._tls.cert_file, self._tls.key_file
-        return _load_tls(*files, tuple(file.stat().st_mtime_ns for file in files if file))
+        return _load_tls(self._tls, tuple(file.stat().st_mtime_ns for file in files if file))
 
 
 class Sentinels(Topology):
-    def __init__(self, settings: RedisConnectionSettings, sentinel: SentinelSettings) -> None:
+    def __init__(self, settings: RedisServerSettings, sentinel: SentinelSettings) -> None:
         super().__init__(settings)
         self._service = sentinel.service
         self._sentinel = sentinel
@@ -182,13 +201,19 @@ class Sentinels(Topology):
         return await asyncio.shield(opening)
 
 
+def key_slot(key: bytes) -> int:
+    """The key's slot in a Cluster. If its first braces hold anything, only that is hashed."""
+    tag, brace, _ = key.partition(b"{")[2].partition(b"}")
+    return crc_hqx(tag if tag and brace else key, 0) % SLOTS
+
+
 class SlotMap:
     """One node's view of the Cluster."""
 
     def __init__(self, ranges: list[Any], asked_host: str) -> None:
         self.nodes: set[Address] = set()
         self.primaries: set[Address] = set()
-        self._owners: list[Address | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
+        self._owners: list[Address | None] = [None] * SLOTS
         for first, last, *servers in ranges:
             # A node that does not know its own address sends none.
             addresses = [((host or b"").decode() or asked_host, port) for host, port, *_ in servers]
@@ -205,7 +230,7 @@ class SlotMap:
 
 
 class Cluster(Topology):
-    def __init__(self, settings: RedisConnectionSettings) -> None:
+    def __init__(self, settings: RedisServerSettings) -> None:
         super().__init__(settings)
         self.slots = SlotMap([], "")
 
@@ -225,11 +250,8 @@ class Cluster(Topology):
         self.slots, *_ = await _first(1, map(self._ask_slots, asked))
 
     async def _ask_slots(self, node: Address) -> SlotMap:
-        connection = await self.connect(node)
-        try:
+        with closing(await self.connect(node)) as connection:
             slots = SlotMap(await connection.call("CLUSTER", "SLOTS"), node[0])
-        finally:
-            connection.close()
         if not slots.nodes:
             raise Unavailable(f"Redis at {connection.name} knows of no node that serves a slot")
         return slots
@@ -263,7 +285,7 @@ def _pairs(flat: list[bytes]) -> dict[bytes, bytes]:
 
 
 def _auth(
-    settings: RedisConnectionSettings | SentinelSettings, url_user: str = "", url_password: str = ""
+    settings: RedisServerSettings | SentinelSettings, url_user: str = "", url_password: str = ""
 ) -> Login:
     try:
         password = read_password(settings.password, settings.password_file) or url_password
@@ -275,14 +297,12 @@ def _auth(
 
 
 @lru_cache(maxsize=16)
-def _load_tls(
-    ca_file: Path | None, cert_file: Path | None, key_file: Path | None, _changed_at: object
-) -> ssl.SSLContext:
+def _load_tls(tls: RedisTlsSettings, _changed_at: object) -> ssl.SSLContext:
     """Loads the TLS files.
 
     Loading is slow, so it is done again only when a file has changed, as in a rotation.
     """
-    return client_context(ca_file, cert_file, key_file)
+    return tls.context()
 
 
 # Keeps a connection to one replica, for the reads that it can show to be current.

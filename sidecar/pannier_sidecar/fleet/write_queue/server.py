@@ -2,20 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import structlog
 
 from pannier_sidecar.cache.model import CacheError, Code
 from pannier_sidecar.cache.ports import Unavailable
-from pannier_sidecar.config.namespace_settings import WriteBehindSettings
 from pannier_sidecar.config.redis_settings import RedisConnectionSettings
 from pannier_sidecar.config.settings import Settings
-from pannier_sidecar.fleet.redis.connection import (
-    Address,
-    Argument,
-    Redirected,
-)
+from pannier_sidecar.fleet.redis.connection import Address, Argument, Redirected
 from pannier_sidecar.fleet.redis.fitness import read_info
 from pannier_sidecar.fleet.redis.reconnector import Reconnector
 from pannier_sidecar.fleet.redis.scripts import Script
@@ -37,12 +33,6 @@ class Durability(NamedTuple):
     min_replicas: int | None
     """None means one, while any is online."""
 
-    @classmethod
-    def of(cls, settings: WriteBehindSettings) -> "Durability":
-        if settings.durability == "replica":
-            return cls(False, settings.min_replicas or 1)
-        return cls(True, settings.min_replicas)
-
 
 def server_settings(
     namespace: str, settings: Settings
@@ -51,7 +41,9 @@ def server_settings(
     own = settings.namespaces[namespace].write_behind
     redis = own.redis or settings.redis
     assert redis is not None, "the settings refuse write-behind with no Redis"
-    return redis, Durability.of(own)
+    if own.durability == "replica":
+        return redis, Durability(False, own.min_replicas or 1)
+    return redis, Durability(True, own.min_replicas)
 
 
 def why_unfit(info: dict[str, str], durability: Durability) -> str | None:
@@ -157,17 +149,15 @@ class QueueServer(Reconnector[QueueSession]):
         except Unavailable as failure:
             raise Unavailable(f"{UNREACHABLE}: {failure.message}") from None
 
-    def _new_session(self, address: Address) -> QueueSession:
-        return QueueSession(self._topology, address, self._durability)
-
-    async def _keep(self, session: QueueSession) -> None:
-        wakeup = Wakeup()
-        session.on_close = wakeup.set
-        await session.open()
-        while True:
-            await session.inspect()
-            self._offer(session)
-            await wakeup.sleep(INSPECT_EVERY)
+    async def _attempt(self) -> None:
+        address, wakeup = await self._topology.primary(), Wakeup()
+        with closing(QueueSession(self._topology, address, self._durability)) as session:
+            session.on_close = wakeup.set
+            await session.open()
+            while True:
+                await session.inspect()
+                self._offer(session)
+                await wakeup.sleep(INSPECT_EVERY)
 
 
 async def _answer(session: QueueSession, reply: Awaitable[Any]) -> Any:

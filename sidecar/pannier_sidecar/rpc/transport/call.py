@@ -7,26 +7,20 @@ from dataclasses import dataclass
 from itertools import chain
 from math import inf
 from time import monotonic
+from typing import Any, Final
 
-import ngh2
 import structlog
-from grpc import StatusCode
+from librt.strings import read_u32_be
 from ngh2 import NGH2Error
 
+from pannier_sidecar.cache.model import Code
 from pannier_sidecar.rpc.transport import wire
-from pannier_sidecar.rpc.transport.budget import SMALL_REPLY_BYTES, Progress, Uploads, is_too_late
-from pannier_sidecar.rpc.transport.interface import (
-    TRACE_HEADERS,
-    Handler,
-    Method,
-    Options,
-    Stream,
-    StreamShortcut,
-)
+from pannier_sidecar.rpc.transport.budget import STREAM_BYTES, Progress
+from pannier_sidecar.rpc.transport.deadlines import DeadlineTimer
+from pannier_sidecar.rpc.transport.interface import Handler, Method, Options, Stream
 from pannier_sidecar.rpc.transport.scheduler import TURN_SECONDS
 from pannier_sidecar.rpc.transport.sender import EAGER_WRITE_BYTES, Sender
 from pannier_sidecar.rpc.transport.wire import (
-    CODES,
     OK_TRAILERS,
     PREFIX,
     PREFIX_BYTES,
@@ -36,21 +30,16 @@ from pannier_sidecar.rpc.transport.wire import (
     StatusError,
 )
 
-# Calls that have not been answered yet, and the one timer that keeps their deadlines.
-
-
 log = structlog.get_logger()
 
-# Deadlines are checked no more often than this.
-_TICK_SECONDS = 0.02
 # HTTP/2's initial window: what a client may send on a stream unasked.
-WINDOW_BYTES = 65_535
-# What an open stream costs in libnghttp2 and here, roughly.
-_STREAM_BYTES = 2048
+WINDOW_BYTES: Final = 65_535
 # A reply up to this size is counted only if the flush that follows leaves it behind.
-_UNCOUNTED_BYTES = 8 << 10
+_UNCOUNTED_BYTES: Final = 8 << 10
 # While memory is short, a message is copied for sending this much at a time.
-_PIECE_BYTES = 32 << 10
+_PIECE_BYTES: Final = 32 << 10
+# A message up to this size goes to the shortcut even if it came in pieces.
+_JOINED_BYTES: Final = 16 << 10
 
 
 @dataclass(slots=True)
@@ -64,7 +53,7 @@ class Route:
 
     header_count: int
     pick: Callable[[Headers], object]
-    picked: object
+    picked: Any
     path: str
     method: Method
     direct: Handler | None
@@ -74,8 +63,6 @@ class Route:
 class ServerCall:
     """The `Responder` of `transport: nghttp2`."""
 
-    __slots__ = ("calls", "deadline", "on_cancel", "response_headers", "stream_id")
-
     def __init__(self, calls: "OpenCalls", stream_id: int, deadline: float) -> None:
         self.calls = calls
         self.stream_id = stream_id
@@ -84,8 +71,7 @@ class ServerCall:
         self.response_headers: Headers | None = RESPONSE_HEADERS
         """None once they have been sent."""
         calls.open[stream_id] = self
-        if deadline < calls.check_before:
-            calls.check_at(deadline)
+        calls.timer.watch(deadline)
 
     @property
     def is_open(self) -> bool:
@@ -98,7 +84,7 @@ class ServerCall:
             calls.sender.finish(self.stream_id, reply, trailers, self.response_headers)
 
     def fail(self, code: int, message: str) -> None:
-        self.send(b"", StatusError(CODES[code], message).trailers())
+        self.send(b"", StatusError(code, message).trailers())
 
     def cancel(self, error: StatusError | None = None) -> None:
         """Stops the handler. With no `error`, the client has gone and is told nothing."""
@@ -116,76 +102,91 @@ class ServerCall:
 
 
 class OpenCalls:
-    """The open calls of one connection."""
+    """A connection's calls that have not been answered, and the one timer for their deadlines."""
 
     def __init__(self, sender: Sender) -> None:
         self.sender = sender
         self.open: dict[int, ServerCall] = {}  # by stream
-        self.check_before = inf
-        """A deadline before this needs an earlier timer. Most calls end long before theirs."""
-        self._timer: asyncio.TimerHandle | None = None
-
-    def check_at(self, deadline: float) -> None:
-        if self._timer:
-            self._timer.cancel()
-        delay = max(deadline - monotonic(), _TICK_SECONDS)
-        self.check_before = -inf if delay == _TICK_SECONDS else deadline - _TICK_SECONDS
-        self._timer = asyncio.get_running_loop().call_later(delay, self._expire)
+        self.timer = DeadlineTimer(self._expire)
 
     def cancel_all(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self.timer.close()
         for call in list(self.open.values()):
             call.cancel()
 
-    def _expire(self) -> None:
-        now, self.check_before = monotonic(), inf
+    def _expire(self, now: float) -> float:
         for call in [call for call in self.open.values() if call.deadline <= now]:
             self.sender.reset_if_blocked(call.stream_id)
-            call.cancel(StatusError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded"))
-        if (deadline := min((call.deadline for call in self.open.values()), default=inf)) < inf:
-            self.check_at(deadline)
+            call.cancel(StatusError(Code.DEADLINE_EXCEEDED, "Deadline Exceeded"))
+        return min((call.deadline for call in self.open.values()), default=inf)
 
 
-class IncomingRequest:
-    """A request that cannot go to its handler straight from the socket callback.
+class Nghttp2Stream(Stream):
+    """A call that cannot go to its handler straight from the socket callback.
 
-    It comes in pieces, is compressed or is a stream, or its call must wait or needs a task.
+    Its request comes in pieces, is compressed or is a stream, or it must wait or needs a task.
     """
 
-    # Defaults live on the class, so that a request pays only for what it changes.
+    # Defaults live on the class, so that a call pays only for what it changes.
     progress: Progress
-    has_ended = False
+    has_missed = False
+    """The method's shortcut has been tried."""
+    _has_ended = False
     _message: bytes | None = None
     _held_bytes = 0
     _window_bytes = WINDOW_BYTES
     _has_turn = False
     _is_handed_over = False
+    _is_inside_message = False
     _readable: asyncio.Future[None] | None = None
 
-    def __init__(
-        self,
-        call: ServerCall,
-        route: Route,
-        headers: Headers,
-        reader: MessageReader,
-        uploads: Uploads,
-    ) -> None:
+    def __init__(self, call: ServerCall, route: Route, headers: Headers, max_bytes: int) -> None:
+        self._sender = call.calls.sender
+        super().__init__(headers, call.deadline, self._sender.account)
         self.call = call
         self.route = route
-        self.headers = headers
-        self.shortcut = route.method.shortcut
-        """None once it has been tried."""
         self.is_stream = route.method.streams_requests
-        self.reader = reader
-        self._uploads = uploads
-        self._sender = call.calls.sender
+        self._reader = MessageReader(dict(headers).get(b"grpc-encoding"), max_bytes)
+
+    def receive(self, data: bytes, now: float) -> bytes:
+        """Gives the shortcut the whole plain messages at the start of `data`. Returns the rest."""
+        shortcut, account, buffer = self.shortcut, self.account, self._reader.buffer
+        if shortcut is None or self._is_inside_message:
+            return data
+        if buffer:
+            if not len(buffer) < max(self._reader.message_bytes(), PREFIX_BYTES) <= _JOINED_BYTES:
+                return data
+            # The last frame ended inside this message. Under load, nearly every frame does.
+            data = bytes(buffer) + data
+            buffer.clear()
+            self.count()
+        start, size = 0, len(data)
+        while start + PREFIX_BYTES <= size:
+            is_compressed, length = data[start], int(read_u32_be(data, start + 1))
+            end = start + PREFIX_BYTES + length
+            if (
+                is_compressed
+                or end > size
+                or length > self._reader.max_bytes
+                or not account.may_start_calls()
+                or (reply := shortcut(data[end - length : end], now)) is None
+            ):
+                break
+            start = end
+            if len(reply) > _UNCOUNTED_BYTES:
+                self._send_large(reply, now)
+            elif reply:
+                try:
+                    self._sender.h2.send_data(self.call.stream_id, wire.frame(reply))
+                except NGH2Error:  # The client has reset the stream already.
+                    return b""
+        return data[start:]
 
     def feed(self, data: bytes, end: bool) -> None:
-        self.has_ended = end
+        self._has_ended = end
         if not self.call.is_open:
             return
-        reader = self.reader
+        reader = self._reader
         reader.feed(data)
         if self._has_turn:
             self.progress.moved_bytes += len(data)
@@ -204,10 +205,10 @@ class IncomingRequest:
     def message(self) -> bytes:
         """The one message of a request that has ended, with its prefix."""
         if self._message is None:
-            self._message = self.reader.take_framed()
+            self._message = self._reader.take_framed()
         return self._message
 
-    def hand_over(self) -> bytes:
+    def take_request(self) -> bytes:
         """Returns the message, and stops counting it.
 
         From here on the message is its handler's, whose own limits count it.
@@ -216,39 +217,77 @@ class IncomingRequest:
         self.count()
         return message
 
-    async def read(self) -> bytes | None:
-        """The next message of a stream, without its prefix."""
-        while not self.reader.has_message():
-            if self.has_ended:
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        while not self._reader.has_message():
+            if self._has_ended:
                 self._check_nothing_is_left()
-                return None
+                raise StopAsyncIteration
             self._readable = asyncio.get_running_loop().create_future()
             await self._readable
-        message = self.reader.take()
+        message = self._reader.take()
         # Of many small messages that came together, only the last changes what the client may send.
-        if self._window_bytes or len(message) > _STREAM_BYTES or not self.reader.has_message():
+        if self._window_bytes or len(message) > STREAM_BYTES or not self._reader.has_message():
             self._ask_for_more()
         return message
+
+    async def answer(self, options: Options) -> None:
+        """Runs the handler, and ends the call however the handler ends."""
+        route = self.route
+        try:
+            self.call.send(await self.run(route.path, route.method, options))
+        except Exception as error:
+            self.call.send(b"", wire.status_of(error, route.path).trailers())
+        finally:
+            if self.call.is_open:
+                self.call.fail(Code.CANCELLED, "the handler was cancelled")
+
+    async def send_headers(self) -> None:
+        headers, self.call.response_headers = self.call.response_headers, None
+        if headers:
+            self._sender.begin(self.call.stream_id, headers)
+
+    async def write(self, parts: list[bytes | memoryview]) -> None:
+        if not self.call.is_open:
+            raise asyncio.CancelledError
+        await self.send_headers()
+        size = sum(map(len, parts))
+        if size <= _PIECE_BYTES or not self.account.budget.is_short:
+            message = b"".join([PREFIX.pack(0, size), *parts])
+            parts.clear()
+            await self._sender.write(self.call.stream_id, message)
+            return
+        piece, self._is_inside_message = bytearray(PREFIX.pack(0, size)), True
+        for part in parts:
+            for start in range(0, len(part), _PIECE_BYTES):
+                if len(piece) >= _PIECE_BYTES:
+                    await self._sender.write(self.call.stream_id, bytes(piece))
+                    piece.clear()
+                piece += part[start : start + _PIECE_BYTES]
+        await self._sender.write(self.call.stream_id, bytes(piece))
+        self._is_inside_message = False
 
     def count(self) -> None:
         """Charges the budget for what is held, except for a message that a turn covers."""
         held_bytes = 0
         if not self._is_handed_over:
-            held_bytes = _STREAM_BYTES + len(b"".join(chain.from_iterable(self.headers)))
-            held_bytes += 0 if self._has_turn else len(self._message or self.reader)
+            held_bytes = STREAM_BYTES + len(b"".join(chain.from_iterable(self.headers)))
+            held_bytes += 0 if self._has_turn else len(self._message or self._reader)
         if held_bytes != self._held_bytes:
-            self._sender.account.hold_request(held_bytes - self._held_bytes)
+            self.account.hold_request(held_bytes - self._held_bytes)
             self._held_bytes = held_bytes
 
     def close(self) -> None:
-        self._is_handed_over = True
+        self._is_handed_over, self.shortcut = True, None  # It refers back to this call.
         self._end_turn()
         self.count()
 
     def take_turn(self) -> None:
         self._has_turn, self.progress = True, Progress()
         self.count()
-        self._set_window(self.reader.message_bytes())
+        self._set_window(self._reader.message_bytes())
 
     def lose_turn(self) -> None:
         """Ends the turn, and refuses a request that is unfinished.
@@ -257,27 +296,36 @@ class IncomingRequest:
         """
         self._end_turn()
         try:
-            if not self.has_ended:
-                raise self._sender.account.budget.shed("stalled_request")
+            if not self._has_ended:
+                raise self.account.budget.refuse("stalled_client")
             self.count()
         except StatusError as error:
             self.call.cancel(error)
 
+    def _send_large(self, reply: bytes, began: float) -> None:
+        with suppress(NGH2Error):
+            self._sender.h2.send_data(self.call.stream_id, PREFIX.pack(0, len(reply)))
+            self._sender.h2.send_data(self.call.stream_id, reply)
+        self._sender.count_unread()
+        if self.account.unread_bytes > EAGER_WRITE_BYTES and monotonic() < began + TURN_SECONDS:
+            self._sender.flush()
+
     def _ask_for_more(self) -> None:
-        size = self.reader.message_bytes()
-        if self.is_stream and self.reader.has_message():
+        size = self._reader.message_bytes()
+        if self.is_stream and self._reader.has_message():
             self._end_turn()
             self._set_window(0)  # The client may send more once the handler has read this.
         elif size <= WINDOW_BYTES:
             self._set_window(WINDOW_BYTES)
         elif not self._has_turn:
             self._set_window(0)
-            self._uploads.enter(self, size)
+            self.count()  # A request that is refused must not wait for a turn.
+            self.account.budget.ask_for_turn(self, size)
         self.count()
 
     def _end_turn(self) -> None:
         self._has_turn = False
-        self._uploads.leave(self)
+        self.account.budget.end_turn(self)
 
     def _set_window(self, size: int) -> None:
         if size != self._window_bytes:
@@ -285,134 +333,9 @@ class IncomingRequest:
             self._sender.set_window(self.call.stream_id, size)
 
     def _check_nothing_is_left(self) -> None:
-        if len(self.reader):
+        if len(self._reader):
             raise _malformed("the request ends in the middle of a message")
 
 
 def _malformed(details: str) -> StatusError:
-    return StatusError(StatusCode.INTERNAL, details)
-
-
-class Nghttp2Stream(Stream):
-    def __init__(self, h2: ngh2.Connection, request: IncomingRequest) -> None:
-        super().__init__(request.call.deadline)
-        self._h2 = h2
-        self._request = request
-        self._call = request.call
-        self._sender = request.call.calls.sender
-        self._account = self._sender.account
-        self._stream_id = request.call.stream_id
-        self._buffer = request.reader.buffer
-        self._max_bytes = request.reader.max_bytes
-        self._shortcut: StreamShortcut = lambda message, now: None
-        self._is_inside_message = False
-
-    async def answer(self, options: Options) -> None:
-        """Runs the handler, and ends the call however the handler ends."""
-        route = self._request.route
-        try:
-            self._call.send(await self.run(route.path, route.method, options))
-        except Exception as error:
-            self._call.send(b"", wire.status_of(error, route.path).trailers())
-        finally:
-            if self._call.is_open:
-                self._call.fail(StatusCode.CANCELLED.value[0], "the handler was cancelled")
-
-    def _take_request(self) -> bytes:
-        return self._request.hand_over()
-
-    def trace_headers(self) -> dict[str, str]:
-        sent = ((name.decode(), value) for name, value in self._request.headers)
-        return {name: raw.decode(errors="replace") for name, raw in sent if name in TRACE_HEADERS}
-
-    async def requests(self) -> AsyncIterator[bytes]:
-        while (message := await self._request.read()) is not None:
-            yield message
-
-    async def send_headers(self) -> None:
-        headers, self._call.response_headers = self._call.response_headers, None
-        if headers:
-            self._sender.begin(self._stream_id, headers)
-
-    def is_short_of_memory(self) -> bool:
-        return not self._account.budget.has_room
-
-    async def write(self, parts: list[bytes | memoryview]) -> None:
-        if not self._call.is_open:
-            raise asyncio.CancelledError
-        await self.send_headers()
-        size = sum(map(len, parts))
-        if size <= _PIECE_BYTES or not self.is_short_of_memory():
-            message = b"".join([PREFIX.pack(0, size), *parts])
-            parts.clear()
-            await self._sender.write(self._stream_id, message)
-            return
-        piece, self._is_inside_message = bytearray(PREFIX.pack(0, size)), True
-        for part in parts:
-            for start in range(0, len(part), _PIECE_BYTES):
-                if len(piece) >= _PIECE_BYTES:
-                    await self._sender.write(self._stream_id, bytes(piece))
-                    piece.clear()
-                piece += part[start : start + _PIECE_BYTES]
-        await self._sender.write(self._stream_id, bytes(piece))
-        self._is_inside_message = False
-
-    def sheds(self, waited: float, timeout: float, now: float) -> bool:
-        if is_late := is_too_late(waited, timeout):
-            self._account.budget.shed.count("late_read", now)
-        return is_late
-
-    def set_shortcut(self, shortcut: StreamShortcut) -> None:
-        self._shortcut = shortcut
-
-    def schedule(self, work: Callable[[], None]) -> None:
-        self._sender.when_there_is_room(work)
-
-    def hold_requests(self, more_bytes: int) -> None:
-        self._account.hold_request(more_bytes)
-
-    def hold_reply(self, key: int, reply: bytes) -> bytes:
-        if len(reply) > SMALL_REPLY_BYTES and self._account.is_open:
-            # Stream ids are positive, so these keys meet none of them.
-            self._account.hold_reply(-key, reply := self._account.budget.admit_reply(reply))
-            self._sender.count_held(len(reply))
-        return reply
-
-    def release_reply(self, key: int) -> None:
-        if reply := self._account.large_replies.get(-key):
-            self._account.release_reply(-key)
-            self._sender.count_held(-len(reply))
-
-    def receive(self, data: bytes, now: float) -> bytes:
-        """Gives the shortcut the whole plain messages at the start of `data`. Returns the rest."""
-        account, start, size = self._account, 0, len(data)
-        if self._buffer or self._is_inside_message:
-            return data
-        while start + PREFIX_BYTES <= size:
-            is_compressed, length = PREFIX.unpack_from(data, start)
-            end = start + PREFIX_BYTES + length
-            if (
-                is_compressed
-                or end > size
-                or length > self._max_bytes
-                or account.unread_bytes > account.budget.allowance_bytes
-                or (reply := self._shortcut(data[end - length : end], now)) is None
-            ):
-                break
-            start = end
-            if len(reply) > _UNCOUNTED_BYTES:
-                self._send_large(reply, now)
-            elif reply:
-                try:
-                    self._h2.send_data(self._stream_id, PREFIX.pack(0, len(reply)) + reply)
-                except NGH2Error:  # The client has reset the stream already.
-                    return b""
-        return data[start:]
-
-    def _send_large(self, reply: bytes, began: float) -> None:
-        with suppress(NGH2Error):
-            self._h2.send_data(self._stream_id, PREFIX.pack(0, len(reply)))
-            self._h2.send_data(self._stream_id, reply)
-        self._sender.count_unread()
-        if self._account.unread_bytes > EAGER_WRITE_BYTES and monotonic() < began + TURN_SECONDS:
-            self._sender.flush()
+    return StatusError(Code.INTERNAL, details)

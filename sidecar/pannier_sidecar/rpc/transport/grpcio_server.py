@@ -1,5 +1,6 @@
 """`transport: grpcio`: runs the same handlers on grpc.aio."""
 
+import asyncio
 import errno
 from collections.abc import AsyncIterator, Callable, Sequence
 from math import inf
@@ -8,7 +9,9 @@ from typing import Any, cast
 
 import grpc
 
-from pannier_sidecar.rpc.transport.interface import TRACE_HEADERS, Server, Stream
+from pannier_sidecar.config.credentials import ApiTlsSettings
+from pannier_sidecar.rpc.transport.budget import Account, Budget
+from pannier_sidecar.rpc.transport.interface import Stream
 from pannier_sidecar.rpc.transport.listeners import (
     SOCKET_MODE,
     BoundAddress,
@@ -16,10 +19,12 @@ from pannier_sidecar.rpc.transport.listeners import (
     check_token,
     listen,
 )
-from pannier_sidecar.rpc.transport.wire import PREFIX_BYTES, frame, status_of
+from pannier_sidecar.rpc.transport.server import Server
+from pannier_sidecar.rpc.transport.wire import PREFIX_BYTES, Headers, frame, status_of
 
 # grpc.aio takes calls off its queue one at a time, and by default cancels those past 1,000.
 _MAX_QUEUED_CALLS = 100_000
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
 # By whether the requests and the replies are streams.
 _HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
@@ -38,19 +43,22 @@ class GrpcioServer(Server, grpc.GenericRpcHandler):
         if (method := self.methods.get(path)) is None:
             return None
         sent = handler_call_details.invocation_metadata
-        metadata = {name: text for name, text in sent if isinstance(text, str)}
+        headers = [(name.encode(), text.encode()) for name, text in sent if isinstance(text, str)]
 
         async def handle(request: Any, context: Any) -> bytes | None:
-            options = self.options
+            options, stream = self.options, _GrpcioStream(request, context, headers, self.budget)
+            self.budget.accounts.add(stream.account)
             try:
                 if options.token is not None and not context.peer().startswith("unix:"):
-                    check_token(metadata.get("authorization", "").encode(), options.token)
-                reply = await _GrpcioStream(request, context, metadata).run(path, method, options)
+                    check_token(dict(headers).get(b"authorization", b""), options.token)
+                reply = await stream.run(path, method, options)
             except grpc.aio.BaseError:
                 raise  # A write has failed because the caller left, which grpcio expects.
             except Exception as error:
                 status = status_of(error, path)
-                await context.abort(status.code, status.details)
+                await context.abort(_CODES[status.code], status.details)
+            finally:
+                self.budget.accounts.remove(stream.account)
             return None if method.streams_replies else reply[PREFIX_BYTES:]
 
         return _HANDLER_KINDS[method.streams_requests, method.streams_replies](handle)
@@ -60,7 +68,7 @@ class GrpcioServer(Server, grpc.GenericRpcHandler):
         listeners = listen(addresses)
         for listener in listeners:
             listener.close()
-        credentials = Certificates(self.options.tls).for_grpcio() if self.options.tls else None
+        credentials = _credentials(self.options.tls) if self.options.tls else None
         options = [
             ("grpc.max_receive_message_length", self.max_message_bytes),
             ("grpc.so_reuseport", 0),  # or two sidecars would share one port without a word
@@ -83,6 +91,20 @@ class GrpcioServer(Server, grpc.GenericRpcHandler):
             await self._server.stop(grace)
 
 
+def _credentials(settings: ApiTlsSettings) -> grpc.ServerCredentials:
+    certificates = Certificates(settings)
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        cert, key, client_ca = (file.read_bytes() if file else b"" for file in certificates.files)
+        return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca or None)
+
+    return grpc.dynamic_ssl_server_credentials(
+        configuration(),
+        lambda: configuration() if certificates.renew() else None,  # type: ignore[arg-type,return-value]
+        require_client_authentication=settings.client_ca_file is not None,
+    )
+
+
 def _add_port(
     server: grpc.aio.Server, listener: BoundAddress, credentials: grpc.ServerCredentials | None
 ) -> None:
@@ -98,21 +120,22 @@ def _add_port(
 
 
 class _GrpcioStream(Stream):
-    def __init__(self, request: Any, context: Any, metadata: dict[str, str]) -> None:
+    def __init__(self, request: Any, context: Any, headers: Headers, budget: Budget) -> None:
         seconds_left = context.time_remaining()
-        super().__init__(inf if seconds_left is None else monotonic() + seconds_left)
+        deadline = inf if seconds_left is None else monotonic() + seconds_left
+        # grpcio shows no connections, so each call has an account, and none can be dropped.
+        super().__init__(headers, deadline, Account(budget, self._wake, None))
         self._request = request  # one message, or an iterator of them
         self._context = context
-        self._metadata = metadata
 
-    def _take_request(self) -> bytes:
+    def _wake(self) -> None:
+        asyncio.get_running_loop().call_soon(self.account.start_waiting)
+
+    def take_request(self) -> bytes:
         return frame(self._request)
 
-    def trace_headers(self) -> dict[str, str]:
-        return {name: self._metadata[name] for name in TRACE_HEADERS if name in self._metadata}
-
-    def requests(self) -> AsyncIterator[bytes]:
-        return cast(AsyncIterator[bytes], self._request)
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return cast(AsyncIterator[bytes], aiter(self._request))
 
     async def send_headers(self) -> None:
         await self._context.send_initial_metadata(())

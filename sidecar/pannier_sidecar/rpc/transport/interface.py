@@ -1,4 +1,4 @@
-"""What the daemon sees of a transport: a server, its methods, and the one kind of handler.
+"""What the daemon sees of a transport: its methods, and the one kind of handler.
 
 A handler gets a request and answers through its call, at once or later. Most need no task. One that
 must await returns a coroutine, and its call is then a `Stream`.
@@ -6,31 +6,22 @@ must await returns a coroutine, and its call is then a `Stream`.
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, Final, Protocol, TypeAlias
 
-from grpc import StatusCode
-from grpc_health.v1 import health, health_pb2
-from grpc_reflection.v1alpha import reflection, reflection_pb2
-from grpc_reflection.v1alpha._async import ReflectionServicer
+from mypy_extensions import mypyc_attr
 
 from pannier_sidecar.config.credentials import ApiTlsSettings
+from pannier_sidecar.rpc.transport.budget import Account
 from pannier_sidecar.rpc.transport.wire import (
-    CODES,
-    PREFIX_BYTES,
+    Headers,
     StatusError,
-    frame,
-    parse_request,
 )
 
-TRACE_HEADERS = ("traceparent", "tracestate")
-# grpcio ships only v1alpha. v1 has the same messages under another name.
-_REFLECTION_NAMES = (reflection.SERVICE_NAME, "grpc.reflection.v1.ServerReflection")
-_Health = health_pb2.HealthCheckResponse
+_TRACE_HEADERS: Final = (b"traceparent", b"tracestate")
 
 Handler: TypeAlias = Callable[[bytes, float, Any], Awaitable[None] | None]
 """Begins a call, given the same request and time as a shortcut, and the call's `Responder`.
@@ -49,7 +40,7 @@ request came off the socket. It returns the whole reply with its prefix, and nev
 StreamShortcut: TypeAlias = Callable[[bytes, float], bytes | None]
 """Answers one message of a stream, given its time of arrival, inside the socket callback.
 
-It returns a reply, b"" if it has none yet, or None to leave the message to `Stream.requests`.
+It returns a reply, b"" if it has none yet, or None to leave the message to the handler.
 Neither message has a prefix. It never raises.
 """
 
@@ -90,29 +81,32 @@ class Options:
     token: bytes | None = None
     around_calls: Callable[[str, Mapping[str, str]], AbstractContextManager[None]] | None = None
     """Stands around each handler, given its path and its trace headers. Shortcuts pass it by."""
-    shed_counts: Counter[str] = field(default_factory=Counter)
-    """Where the server counts the calls and connections that it sheds, by cause."""
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Stream(ABC):
     """The `Responder` of a call that runs in a task: it awaits, is traced, or came by grpcio.
 
     It can be as cheap and bounded as a unary call: messages are answered in the socket callback,
-    work takes turns with that of other clients, and what is held counts against the memory budget.
-    The defaults here are for grpcio, which has no shortcuts and no budget.
+    work takes turns with that of other clients, and what the handler holds counts in `account`.
     """
 
-    def __init__(self, deadline: float) -> None:
+    _outcome: asyncio.Future[bytes | StatusError]
+
+    def __init__(self, headers: Headers, deadline: float, account: Account) -> None:
+        self.headers = headers
         self.deadline = deadline
+        self.account = account
         self.on_cancel: Callable[[], object] | None = None
-        self._outcome: asyncio.Future[bytes | StatusError] = asyncio.Future()
+        self.shortcut: StreamShortcut | None = None
+        """It is offered each message first, except on grpcio. Set it once the headers are sent."""
 
     async def run(self, path: str, method: Method, options: Options) -> bytes:
         """Runs the handler, and returns its reply or raises. After a stream the reply is empty."""
-        around = options.around_calls
+        around, self._outcome = options.around_calls, asyncio.Future()
         with around(path, self.trace_headers()) if around else nullcontext():
             rest = method.handler(
-                b"" if method.streams_requests else self._take_request(), monotonic(), self
+                b"" if method.streams_requests else self.take_request(), monotonic(), self
             )
             if rest is not None:
                 await rest
@@ -132,17 +126,18 @@ class Stream(ABC):
 
     def fail(self, code: int, message: str) -> None:
         if not self._outcome.done():
-            self._outcome.set_result(StatusError(CODES[code], message))
+            self._outcome.set_result(StatusError(code, message))
+
+    def trace_headers(self) -> dict[str, str]:
+        sent = [header for header in self.headers if header[0] in _TRACE_HEADERS]
+        return {name.decode(): value.decode(errors="replace") for name, value in sent}
 
     @abstractmethod
-    def _take_request(self) -> bytes:
+    def take_request(self) -> bytes:
         """Returns the call's one request, with its prefix."""
 
     @abstractmethod
-    def trace_headers(self) -> dict[str, str]: ...
-
-    @abstractmethod
-    def requests(self) -> AsyncIterator[bytes]:
+    def __aiter__(self) -> AsyncIterator[bytes]:
         """Yields the messages of a stream of requests, without their prefixes."""
 
     @abstractmethod
@@ -152,109 +147,3 @@ class Stream(ABC):
     @abstractmethod
     async def write(self, parts: list[bytes | memoryview]) -> None:
         """Sends the parts as one message, and returns once it has left. It may empty `parts`."""
-
-    def is_short_of_memory(self) -> bool:
-        return False
-
-    def sheds(self, waited: float, timeout: float, now: float) -> bool:
-        """Whether a read has waited too long to begin. If so, it is counted as refused."""
-        return False
-
-    def set_shortcut(self, shortcut: StreamShortcut) -> None:  # noqa: B027
-        """Offers each message to `shortcut` first. The headers must have been sent."""
-
-    def schedule(self, work: Callable[[], None]) -> None:
-        """Runs a small piece of work once the client may start calls, and it is its turn."""
-        asyncio.get_running_loop().call_soon(work)
-
-    def hold_requests(self, more_bytes: int) -> None:  # noqa: B027
-        """Counts requests that wait in the handler. Raises StatusError at the limit."""
-
-    def hold_reply(self, key: int, reply: bytes) -> bytes:
-        """Counts a reply that waits in the handler, under the `id` of an object that outlives it.
-
-        Returns the copy to keep. Raises StatusError at the limit.
-        """
-        return reply
-
-    def release_reply(self, key: int) -> None:  # noqa: B027
-        """Stops counting a reply that `hold_reply` took."""
-
-
-class Server(ABC):
-    """Serves the services that it is given, with gRPC's standard health and reflection."""
-
-    def __init__(self, max_message_bytes: int) -> None:
-        self.max_message_bytes = max_message_bytes
-        self.options = Options()
-        self.methods: dict[str, Method] = {}  # by path
-        self.on_start: list[Callable[[list[str]], None]] = []
-        """Each is given the addresses, once the server listens on them."""
-        self.on_stop: list[Callable[[], None]] = []
-        """Each is called as a stop begins, while calls are still under way."""
-        self._services: list[str] = []
-        self._stopping = asyncio.Event()
-        self.methods[f"/{health.SERVICE_NAME}/Check"] = Method(self._check_health)
-        self.methods[f"/{health.SERVICE_NAME}/Watch"] = Method(
-            self._watch_health, awaits=True, streams_replies=True
-        )
-        for name in _REFLECTION_NAMES:
-            self.methods[f"/{name}/ServerReflectionInfo"] = Method(
-                self._reflect, awaits=True, streams_requests=True, streams_replies=True
-            )
-
-    def add_service(self, service: str, methods: Mapping[str, Method]) -> None:
-        """Adds `methods`, by name, under a full name such as "pannier.v1.CacheService"."""
-        self._services.append(service)
-        self.methods.update({f"/{service}/{name}": method for name, method in methods.items()})
-
-    async def start(self, addresses: Sequence[str]) -> list[str]:
-        """Listens on each "host:port" or "unix:///path", and returns them with their real ports.
-
-        Raises an OSError that names the address, and then listens on none.
-        """
-        listening = await self._listen(addresses)
-        for tell in self.on_start:
-            tell(listening)
-        return listening
-
-    async def stop(self, grace: float) -> None:
-        """Takes no more calls, and gives those under way `grace` seconds to end."""
-        self._stopping.set()
-        for tell in self.on_stop:
-            tell()
-        await self._close(grace)
-
-    @abstractmethod
-    async def _listen(self, addresses: Sequence[str]) -> list[str]: ...
-
-    @abstractmethod
-    async def _close(self, grace: float) -> None: ...
-
-    def _health_of(self, request: bytes) -> health_pb2.HealthCheckResponse:
-        asked = parse_request(health_pb2.HealthCheckRequest.FromString, request[PREFIX_BYTES:])
-        if asked.service and asked.service not in self._services:
-            return _Health(status=_Health.SERVICE_UNKNOWN)
-        return _Health(status=_Health.NOT_SERVING if self._stopping.is_set() else _Health.SERVING)
-
-    def _check_health(self, request: bytes, now: float, responder: Responder) -> None:
-        if (reply := self._health_of(request)).status == _Health.SERVICE_UNKNOWN:
-            raise StatusError(StatusCode.NOT_FOUND, "")
-        responder.send(frame(reply.SerializeToString()))
-
-    async def _watch_health(self, request: bytes, now: float, stream: Stream) -> None:
-        """Sends the status and its one change. It ends at a stop, which it would hold up."""
-        first = self._health_of(request)
-        await stream.write([first.SerializeToString()])
-        await self._stopping.wait()
-        if (last := self._health_of(request)) != first:
-            await stream.write([last.SerializeToString()])
-        raise StatusError(StatusCode.UNAVAILABLE, "the server is stopping")
-
-    async def _reflect(self, request: bytes, now: float, stream: Stream) -> None:
-        servicer = ReflectionServicer([*self._services, health.SERVICE_NAME, _REFLECTION_NAMES[0]])
-        parse = reflection_pb2.ServerReflectionRequest.FromString
-        asked = (parse_request(parse, message) async for message in stream.requests())
-        # Its stubs call it a coroutine, but it is a generator, and it ignores its context.
-        async for reply in cast(Any, servicer).ServerReflectionInfo(asked, None):
-            await stream.write([reply.SerializeToString()])

@@ -13,15 +13,16 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from typing import Final
 
 import ngh2
 from ngh2 import NGH2Error
 
-TURN_SECONDS = 0.002
+TURN_SECONDS: Final = 0.002
 # A larger write gains nothing by waiting, and its connection must learn at once if it is stuck.
-_MAX_DELAYED_BYTES = 16 << 10
-PING = b"how late"
-_SECONDS_BETWEEN_PINGS = 0.1
+_MAX_DELAYED_BYTES: Final = 16 << 10
+PING: Final = b"how late"
+_SECONDS_BETWEEN_PINGS: Final = 0.1
 
 
 class Scheduler:
@@ -125,7 +126,7 @@ class Lag:
     def note_behind(self) -> None:
         if not self._is_behind:
             # An idle client may answer a PING long after the backlog that it was sent for.
-            self._is_behind, self._timed_from, self._round_trip = True, monotonic(), 0
+            self._is_behind, self._timed_from, self._round_trip = True, monotonic(), 0.0
 
     def note_answer(self) -> None:
         self._awaits_answer, self._round_trip = False, monotonic() - self._timed_from

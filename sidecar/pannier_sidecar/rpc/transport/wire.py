@@ -6,47 +6,47 @@ Source: doc/PROTOCOL-HTTP2.md and doc/statuscodes.md in gRPC's repository.
 import struct
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 from urllib.parse import quote
 
 import structlog
 from google.protobuf.message import DecodeError
-from grpc import StatusCode
+
+from pannier_sidecar.cache.model import Code
 
 log = structlog.get_logger()
 
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
-PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its length
-PREFIX_BYTES = PREFIX.size
+PREFIX: Final = struct.Struct(">BI")  # whether the message is compressed, and its length
+PREFIX_BYTES: Final = PREFIX.size
 
-RESPONSE_HEADERS = ((b":status", b"200"), (b"content-type", b"application/grpc"))
-OK_TRAILERS = ((b"grpc-status", b"0"),)
-CODES = {code.value[0]: code for code in StatusCode}
-ACCEPT_ENCODING = (b"grpc-accept-encoding", b"identity,deflate,gzip")
+RESPONSE_HEADERS: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
+OK_TRAILERS: Final = ((b"grpc-status", b"0"),)
+ACCEPT_ENCODING: Final = (b"grpc-accept-encoding", b"identity,deflate,gzip")
 
-_ZLIB_WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
-_SECONDS_PER_UNIT = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
-_MAX_TIMEOUT_DIGITS = 8
+_ZLIB_WINDOW_BITS: Final = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
+_SECONDS_PER_UNIT: Final = dict(zip(b"HMSmun", (3600.0, 60.0, 1.0, 1e-3, 1e-6, 1e-9), strict=True))
+_ZERO: Final = 0x30
+_MAX_TIMEOUT_DIGITS: Final = 8
 # A space is escaped too, because HTTP/2 forbids one at either end of a value.
-_UNESCAPED = bytes(range(0x21, 0x7F)).replace(b"%", b"")
+_UNESCAPED: Final = bytes(range(0x21, 0x7F)).replace(b"%", b"")
 # Clients drop a call whose trailers pass 8 KiB, and escaping can triple a message.
-_MAX_DETAILS_BYTES = 2048
+_MAX_DETAILS_BYTES: Final = 2048
 
 
 class StatusError(Exception):
     """Ends one call with a status."""
 
-    headers: Headers = RESPONSE_HEADERS
-
-    def __init__(self, code: StatusCode, details: str, metadata: Headers = ()) -> None:
+    def __init__(self, code: int, details: str, metadata: Headers = ()) -> None:
         super().__init__(details)
         self.code = code
         self.details = details
         self.metadata = metadata
+        self.headers: Headers = RESPONSE_HEADERS
 
     def trailers(self) -> Headers:
-        trailers = [(b"grpc-status", b"%d" % self.code.value[0])]
+        trailers = [(b"grpc-status", b"%d" % self.code)]
         if self.details:
             text = self.details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(
                 errors="ignore"
@@ -60,7 +60,7 @@ def status_of(error: Exception, path: str) -> StatusError:
     if isinstance(error, StatusError):
         return error
     log.error("a handler failed", method=path, exc_info=error)
-    return StatusError(StatusCode.UNKNOWN, f"Unexpected {type(error)}: {error}")
+    return StatusError(Code.UNKNOWN, f"Unexpected {type(error)}: {error}")
 
 
 def frame(message: bytes) -> bytes:
@@ -72,7 +72,7 @@ def parse_request(deserialize: Callable[[bytes], Any], message: bytes) -> Any:
     try:
         return deserialize(message)
     except DecodeError as error:
-        raise StatusError(StatusCode.INTERNAL, f"the request does not parse: {error}") from None
+        raise StatusError(Code.INTERNAL, f"the request does not parse: {error}") from None
 
 
 def check_request_headers(fields: Mapping[bytes, bytes]) -> None:
@@ -84,23 +84,27 @@ def check_request_headers(fields: Mapping[bytes, bytes]) -> None:
     encoding = fields.get(b"grpc-encoding", b"identity")
     if encoding != b"identity" and encoding not in _ZLIB_WINDOW_BITS:
         details = f"grpc-encoding {show(encoding)} is not supported"
-        raise StatusError(StatusCode.UNIMPLEMENTED, details, [ACCEPT_ENCODING])
+        raise StatusError(Code.UNIMPLEMENTED, details, [ACCEPT_ENCODING])
 
 
 class NotGrpcError(StatusError):
     """Also sets an HTTP status, so that a plain HTTP client does not take it for success."""
 
     def __init__(self, http_status: bytes, details: str) -> None:
-        super().__init__(StatusCode.INTERNAL, details)
+        super().__init__(Code.INTERNAL, details)
         self.headers = [(b":status", http_status)]
 
 
 def parse_timeout(value: bytes) -> float:
     """Turns a grpc-timeout header into seconds."""
-    digits, unit = value[:-1], _SECONDS_PER_UNIT.get(value[-1:])
-    if unit is None or not digits.isdigit() or len(digits) > _MAX_TIMEOUT_DIGITS:
-        raise StatusError(StatusCode.INTERNAL, f"grpc-timeout {show(value)} is malformed")
-    return int(digits) * unit
+    # A busy sidecar does this for every read, and compiled, the loop is far faster than int().
+    digits, number, at = len(value) - 1, 0, 0
+    if 0 < digits <= _MAX_TIMEOUT_DIGITS:
+        while at < digits and 0 <= (digit := value[at] - _ZERO) <= 9:
+            number, at = number * 10 + digit, at + 1
+        if at == digits and (unit := _SECONDS_PER_UNIT.get(value[at])) is not None:
+            return number * unit
+    raise StatusError(Code.INTERNAL, f"grpc-timeout {show(value)} is malformed")
 
 
 def show(value: bytes) -> str:
@@ -136,7 +140,7 @@ class MessageReader:
             return False
         compressed, length = PREFIX.unpack_from(self.buffer)
         if compressed > 1:
-            raise StatusError(StatusCode.INTERNAL, f"a message's compressed flag is {compressed}")
+            raise StatusError(Code.INTERNAL, f"a message's compressed flag is {compressed}")
         if length > self.max_bytes:
             raise self._too_large(f"a message of {length} bytes")
         return len(self.buffer) >= PREFIX_BYTES + int(length)
@@ -154,21 +158,19 @@ class MessageReader:
     def _decompress(self, message: bytes) -> bytes:
         window_bits = _ZLIB_WINDOW_BITS.get(self._encoding or b"")
         if window_bits is None:
-            raise StatusError(StatusCode.INTERNAL, "a compressed message needs a grpc-encoding")
+            raise StatusError(Code.INTERNAL, "a compressed message needs a grpc-encoding")
         inflater = zlib.decompressobj(window_bits)
         try:
             plain = inflater.decompress(message, self.max_bytes + 1)
         except zlib.error as error:
-            raise StatusError(
-                StatusCode.INTERNAL, f"a compressed message is damaged: {error}"
-            ) from None
+            raise StatusError(Code.INTERNAL, f"a compressed message is damaged: {error}") from None
         if len(plain) > self.max_bytes:
             raise self._too_large("a decompressed message")
         if not inflater.eof or inflater.unused_data:
-            raise StatusError(StatusCode.INTERNAL, "a compressed message has the wrong length")
+            raise StatusError(Code.INTERNAL, "a compressed message has the wrong length")
         return plain
 
     def _too_large(self, what: str) -> StatusError:
         details = f"{what} is larger than the limit of {self.max_bytes} bytes"
         details += " (limits.max_message_bytes)"
-        return StatusError(StatusCode.RESOURCE_EXHAUSTED, details)
+        return StatusError(Code.RESOURCE_EXHAUSTED, details)
