@@ -13,7 +13,8 @@ built=target/built
 jars=target/dependencies
 if [[ ! -e $built || -n $(find pom.xml boot src ../../protos -newer $built) ]]; then
   ../../scripts/install_programs.sh java >&2
-  "${maven[@]}" test-compile dependency:build-classpath -Dmdep.outputFile=$jars >&2
+  "${maven[@]}" test-compile dependency:copy@agent dependency:build-classpath \
+    -Dmdep.outputFile=$jars >&2
   touch $built
 fi
 

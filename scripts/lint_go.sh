@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 gofmt=$(go env -C scripts/go GOROOT)/bin/gofmt
 staticcheck=$(go tool -C scripts/go -n staticcheck)
 
-for module in client/go benchmarks/go examples/go examples/plain-stubs; do
+for module in client/go client/go/internal/driver benchmarks/go examples/go examples/plain-stubs \
+  tests/clients/go_redis; do
   if "$gofmt" -l "$module" | grep .; then
     echo "Run gofmt -w on those files." >&2
     exit 1

@@ -72,8 +72,8 @@ type kept struct {
 
 // An addition is what came of adding entries.
 type addition struct {
-	// foundRoom is false if some entry was not kept.
-	foundRoom bool
+	// notKept is how many entries found no room.
+	notKept int
 	// needsWarning is true for the first such addition of a namespace in an outage.
 	needsWarning bool
 	// needsWatcher is true if the caller must start the goroutine that sends the entries.
@@ -84,18 +84,18 @@ type addition struct {
 func (b *backlog) add(entries []*entry, heldBy *connection) addition {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	added := addition{foundRoom: true, needsWatcher: !b.isWatched}
+	added := addition{needsWatcher: !b.isWatched}
 	for _, e := range entries {
 		if b.hasRoom(e.target) {
 			b.put(*e, heldBy)
 		} else {
-			added.foundRoom = false
+			added.notKept++
 		}
 		if b.bytes[true] > maxBacklogBytes {
 			b.tradeCopies()
 		}
 	}
-	if namespace := entries[0].namespace; !added.foundRoom {
+	if namespace := entries[0].namespace; added.notKept > 0 {
 		b.put(allCopiesOf(namespace), nil)
 		added.needsWarning, b.warnedOf[namespace] = !b.warnedOf[namespace], true
 	}
@@ -112,10 +112,22 @@ func (b *backlog) stopWatching() bool {
 	return !b.isWatched
 }
 
-func (b *backlog) isEmpty() bool {
+func (b *backlog) size() int {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return len(b.entries) == 0
+	return len(b.entries)
+}
+
+// drain removes every entry, and returns how many each namespace had.
+func (b *backlog) drain() map[string]int {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	counts := map[string]int{}
+	for t := range b.entries {
+		counts[t.namespace]++
+		b.remove(t)
+	}
+	return counts
 }
 
 // list returns the entries that a sidecar holds, or those that it does not, by scope.

@@ -8,11 +8,27 @@ import (
 	"time"
 )
 
-// retryInterval is how often a call looks for a sidecar that is starting.
-const retryInterval = 10 * time.Millisecond
+const (
+	// retryInterval is how often a call looks for a sidecar that is starting.
+	retryInterval = 10 * time.Millisecond
+	// A sidecar that has gone may not be back soon, so calls wait only these parts of ConnectWait.
+	goneDivisor, goneDivisorWithFallback = 2, 8
+)
 
-// errBroken marks a request that got no answer because its connection ended or could not be made.
-var errBroken = errors.New("the connection failed")
+var (
+	// errBroken marks a request that got no answer because its connection ended or could not be made.
+	errBroken  = errors.New("the connection failed")
+	errTimeout = fmt.Errorf("pannier: no answer in time: %w", context.DeadlineExceeded)
+)
+
+// A budget is how long a request may take.
+type budget struct {
+	timeout time.Duration
+	// canFallBack is true if the caller can do without the sidecar, and so waits less for it.
+	canFallBack bool
+}
+
+func (c *Client) usualBudget() budget { return budget{timeout: c.options.Timeout} }
 
 // An attempt makes a request on one connection. It is repeated on another after errBroken.
 type attempt func(context.Context, *connection) error
@@ -24,9 +40,21 @@ type dial struct {
 	err        error
 }
 
-// call makes a request within the timeout, and waits for a sidecar that is starting.
-func (c *Client) call(ctx context.Context, timeout time.Duration, try attempt) error {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
+// call makes a request, unless the sidecar is frozen.
+func (c *Client) call(ctx context.Context, b budget, try attempt) error {
+	if c.pulse.isFrozen() && c.lifetime.Err() == nil {
+		return c.unreachable(errFrozen)
+	}
+	err := c.reach(ctx, b, try)
+	if errors.Is(err, errTimeout) {
+		c.noteTimeout()
+	}
+	return err
+}
+
+// reach makes a request within its budget, and waits for a sidecar that is starting.
+func (c *Client) reach(ctx context.Context, b budget, try attempt) error {
+	ctx, cancel := context.WithTimeout(ctx, b.timeout)
 	defer cancel()
 	for failures := 0; ; failures++ {
 		conn, err := c.connect(ctx)
@@ -40,7 +68,7 @@ func (c *Client) call(ctx context.Context, timeout time.Duration, try attempt) e
 			c.retire(conn)
 		}
 		// One failure may only have been an old connection.
-		if failures > 0 && !c.pause(ctx) {
+		if failures > 0 && !c.pause(ctx, b) {
 			if errors.Is(ctx.Err(), context.Canceled) {
 				return ctx.Err()
 			}
@@ -50,8 +78,8 @@ func (c *Client) call(ctx context.Context, timeout time.Duration, try attempt) e
 }
 
 // callInOrder is for requests that read or store a value, which kept invalidations must precede.
-func (c *Client) callInOrder(ctx context.Context, timeout time.Duration, try attempt) error {
-	return c.call(ctx, timeout, func(ctx context.Context, conn *connection) error {
+func (c *Client) callInOrder(ctx context.Context, b budget, try attempt) error {
+	return c.call(ctx, b, func(ctx context.Context, conn *connection) error {
 		if err := c.sendBacklog(ctx, conn); err != nil {
 			return err
 		}
@@ -60,8 +88,8 @@ func (c *Client) callInOrder(ctx context.Context, timeout time.Duration, try att
 }
 
 // limits asks for those of the sidecar, if there is no connection that knows them.
-func (c *Client) limits(ctx context.Context) (found limits, err error) {
-	err = c.call(ctx, c.options.Timeout, func(_ context.Context, conn *connection) error {
+func (c *Client) limits(ctx context.Context, b budget) (found limits, err error) {
+	err = c.call(ctx, b, func(_ context.Context, conn *connection) error {
 		found = conn.limits
 		return nil
 	})
@@ -124,12 +152,18 @@ func (c *Client) retire(conn *connection) {
 }
 
 // pause waits before the next try, or returns false if there is to be none.
-func (c *Client) pause(ctx context.Context) bool {
+func (c *Client) pause(ctx context.Context, b budget) bool {
+	patience := c.options.ConnectWait
+	if hasAnswered := c.current.Load() != nil; hasAnswered && b.canFallBack {
+		patience /= goneDivisorWithFallback
+	} else if hasAnswered {
+		patience /= goneDivisor
+	}
 	c.mu.Lock()
 	if c.awaySince.IsZero() {
 		c.awaySince = time.Now()
 	}
-	patience := c.options.ConnectWait - time.Since(c.awaySince)
+	patience -= time.Since(c.awaySince)
 	c.mu.Unlock()
 	return min(patience, timeLeft(ctx)) > retryInterval && sleep(ctx, retryInterval)
 }
@@ -142,7 +176,7 @@ func contextError(ctx context.Context) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}
-	return fmt.Errorf("pannier: no answer in time: %w", context.DeadlineExceeded)
+	return errTimeout
 }
 
 func timeLeft(ctx context.Context) time.Duration {

@@ -38,7 +38,8 @@ type Options struct {
 	// LoadTimeout is how long GetOrLoad waits for another caller's load. The default is 60 s.
 	LoadTimeout time.Duration
 	// ConnectWait is how long calls wait for a sidecar that is starting. After that they fail at
-	// once, until it is back. The default is 2 s, and -1 is no wait.
+	// once, until it is there. For one that has gone they wait half as long, or an eighth if they
+	// have a loader. The default is 2 s, and -1 is no wait.
 	ConnectWait time.Duration
 	// NearCacheBytes bounds the near cache. The default is 32 MiB, and -1 turns it off.
 	NearCacheBytes int
@@ -48,6 +49,8 @@ type Options struct {
 	TLS *tls.Config
 	// Logger gets warnings. The default is slog.Default().
 	Logger *slog.Logger
+	// Tracing passes callers' traces on to the sidecar. See [OpenTelemetry].
+	Tracing Tracing
 }
 
 // A Client is a process's tie to its sidecar.
@@ -59,17 +62,25 @@ type Client struct {
 	lifetime context.Context
 	end      context.CancelFunc
 
+	// current is nil until a sidecar has answered. It may have been retired since.
 	current atomic.Pointer[connection]
 	// mu guards dialing and awaySince.
 	mu        sync.Mutex
 	dialing   *dial
 	awaySince time.Time
 
+	pulse      pulse
 	near       nearCache
 	backlog    backlog
 	localLoads localLoads
 	// sendTurn is held by the one goroutine that is sending the backlog.
 	sendTurn chan struct{}
+
+	counts counts
+	// reshaped has the namespaces in which a value has failed to decode.
+	reshaped sync.Map
+	// warnedOfSizeAt has each namespace's last warning of a value that is too large.
+	warnedOfSizeAt sync.Map
 }
 
 // NewClient fails only on bad options. It connects on first use.
@@ -97,24 +108,23 @@ func NewClient(options Options) (*Client, error) {
 	}
 	c := &Client{options: options, network: network, path: path, sendTurn: make(chan struct{}, 1)}
 	c.near.maxBytes, c.near.otherHits = o.NearCacheBytes, map[string]uint64{}
+	c.pulse.waiters = map[context.Context]context.CancelCauseFunc{}
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	return c, nil
 }
 
-// Close tries once more, for up to 2 s, to send the invalidations that are kept. It returns an
-// error if any is lost. Later calls fail with [ErrClosed].
+// Close tries for up to 2 s more to send the invalidations that are kept. It returns an error if
+// any is lost. Later calls fail with [ErrClosed].
 func (c *Client) Close() error {
-	var err error
-	if c.lifetime.Err() == nil && !c.backlog.isEmpty() {
-		if err = c.call(c.lifetime, lastTry, c.sendBacklog); err != nil {
-			err = fmt.Errorf("pannier: closing with invalidations that were never sent: %w", err)
-		}
-	}
+	err := c.flushBacklog()
 	c.near.close()
 	c.reportHits()
 	c.end()
 	c.current.Store(nil)
-	return err
+	if err = cmp.Or(err, ErrClosed); c.loseBacklog(err) {
+		return fmt.Errorf("pannier: closing with invalidations that were never sent: %w", err)
+	}
+	return nil
 }
 
 func (c *Client) isOff() bool { return c.options.Address == Off }
@@ -123,7 +133,7 @@ func (c *Client) isOff() bool { return c.options.Address == Off }
 func (c *Client) reportHits() {
 	ctx, cancel := context.WithTimeout(c.lifetime, reportTimeout)
 	defer cancel()
-	if conn := c.current.Load(); conn != nil {
+	if conn := c.current.Load(); conn != nil && !c.pulse.isFrozen() {
 		for namespace, hits := range c.near.takeAllOtherHits() {
 			_, _ = conn.stub.GetMany(ctx, &pb.GetManyRequest{Namespace: namespace, WantReuse: true, OtherNearHits: hits})
 		}

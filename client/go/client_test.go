@@ -5,13 +5,21 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
+	"net"
 	"os"
+	"path"
 	"runtime"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/tap"
+
 	"pannier"
+	pb "pannier/v1"
 )
 
 func TestBadOptionsAreRefused(t *testing.T) {
@@ -44,7 +52,7 @@ func TestWhatCannotBeSentIsInvalidAndHarmsNoOtherCall(t *testing.T) {
 		wantError(t, err, pannier.ErrInvalidRequest)
 		_, err = n.GetOrLoad(ctx, key, loads(""))
 		wantError(t, err, pannier.ErrInvalidRequest)
-		wantError(t, n.Delete(ctx, key), pannier.ErrInvalidRequest)
+		wantError(t, invalidate(ctx, n, key), pannier.ErrInvalidRequest)
 	}
 	_, err := n.GetMany(ctx, []string{"\xff"})
 	wantError(t, err, pannier.ErrInvalidRequest)
@@ -62,7 +70,7 @@ func TestWhatCannotBeSentIsInvalidAndHarmsNoOtherCall(t *testing.T) {
 func TestASetAsOfAMissIsStoredUnlessTheKeyChangedSince(t *testing.T) {
 	ctx, n, key := t.Context(), things(connect(t, pannier.Options{})), t.Name()
 	early := must(n.Read(ctx, key))
-	wantError(t, n.Delete(ctx, key), nil)
+	wantError(t, invalidate(ctx, n, key), nil)
 	late := must(n.Read(ctx, key))
 	want(t, must(n.Set(ctx, key, "old", pannier.AsOf(early.AsOf))).Applied, false)
 	want(t, must(n.Set(ctx, key, "new", pannier.AsOf(late.AsOf), pannier.Version(3))).Applied, true)
@@ -75,7 +83,7 @@ func TestAWritersSetLeavesNoOlderValueAndAnAuthoritativeOneIsNotHeldOff(t *testi
 	must(n.Set(ctx, key, "a reader's", miss))
 	must(n.Set(ctx, key, "a writer's", miss, pannier.FromWriter()))
 	want(t, cached(t, n, key), "")
-	wantError(t, n.Delete(ctx, key), nil)
+	wantError(t, invalidate(ctx, n, key), nil)
 	must(n.Set(ctx, key, "session", pannier.Authoritative()))
 	want(t, cached(t, n, key), "session")
 }
@@ -127,7 +135,7 @@ func TestAnInvalidationWhoseContextHasEndedIsStillSent(t *testing.T) {
 	must(n.Set(t.Context(), t.Name(), "old"))
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	wantError(t, n.Delete(ctx, t.Name()), context.Canceled)
+	wantError(t, invalidate(ctx, n, t.Name()), context.Canceled)
 	eventually(t, func() bool { return cached(t, other, t.Name()) == "" })
 }
 
@@ -136,8 +144,8 @@ func TestKeptInvalidationsPrecedeAReadAndSurviveABadNeighbour(t *testing.T) {
 	must(things(connect(t, pannier.Options{})).Set(ctx, key, "old"))
 	client, comeBack := connectAway(t)
 	n := things(client)
-	wantError(t, n.Delete(ctx, "", key, strings.Repeat("k", 2000)), pannier.ErrUnreachable)
-	wantError(t, pannier.NewNamespace(client, "unknown", pannier.String()).Delete(ctx, key), pannier.ErrUnreachable)
+	wantError(t, invalidate(ctx, n, "", key, strings.Repeat("k", 2000)), pannier.ErrUnreachable)
+	wantError(t, invalidate(ctx, pannier.NewNamespace(client, "unknown", pannier.String()), key), pannier.ErrUnreachable)
 	comeBack()
 	want(t, cached(t, n, key), "")
 	wantError(t, client.Close(), nil)
@@ -165,11 +173,12 @@ func TestCloseSendsWhatIsKeptOrSaysThatItIsLost(t *testing.T) {
 	direct := things(connect(t, pannier.Options{}))
 	must(direct.Set(t.Context(), t.Name(), "old"))
 	client, _ := connectAway(t)
-	wantError(t, things(client).Delete(t.Context(), t.Name()), pannier.ErrUnreachable)
+	wantError(t, invalidate(t.Context(), things(client), t.Name()), pannier.ErrUnreachable)
 	wantError(t, client.Close(), pannier.ErrUnreachable)
+	want(t, client.Stats(), pannier.Stats{Errors: 1, LostInvalidations: 1})
 
 	client, comeBack := connectAway(t)
-	wantError(t, things(client).Delete(t.Context(), t.Name()), pannier.ErrUnreachable)
+	wantError(t, invalidate(t.Context(), things(client), t.Name()), pannier.ErrUnreachable)
 	comeBack()
 	wantError(t, client.Close(), nil)
 	want(t, cached(t, direct, t.Name()), "")
@@ -184,4 +193,63 @@ func TestCloseEndsEveryGoroutineAndLaterCall(t *testing.T) {
 	_, _, err := things(client).Get(t.Context(), t.Name())
 	wantError(t, err, pannier.ErrClosed)
 	eventually(t, func() bool { return runtime.NumGoroutine() <= before })
+}
+
+func TestAnInvalidationAfterCloseIsCountedAsLost(t *testing.T) {
+	client := connect(t, pannier.Options{})
+	wantError(t, client.Close(), nil)
+	wantError(t, invalidate(t.Context(), things(client), "a", "b"), pannier.ErrClosed)
+	want(t, client.Stats(), pannier.Stats{LostInvalidations: 2})
+}
+
+func TestSetManyFailsOnlyTheKeysThatCannotBeSent(t *testing.T) {
+	n := things(connect(t, pannier.Options{}))
+	values := map[string]string{t.Name(): "value", "\xff": "", "huge": strings.Repeat("v", 5<<20)}
+	results, err := n.SetMany(t.Context(), values, pannier.TTL(pannier.Forever))
+	failures := err.(*pannier.PartialError).Failures
+	wantError(t, failures["\xff"], pannier.ErrInvalidRequest)
+	wantError(t, failures["huge"], pannier.ErrLimitExceeded)
+	want(t, len(results) == 1 && results[t.Name()].Applied, true)
+	want(t, cached(t, n, t.Name()), "value")
+}
+
+// A listener notes each call's metadata, and implements only what a client needs to connect.
+type listener struct {
+	pb.UnimplementedCacheServiceServer
+	heard sync.Map
+}
+
+func (*listener) Describe(context.Context, *pb.DescribeRequest) (*pb.DescribeResponse, error) {
+	return &pb.DescribeResponse{MaxMessageBytes: 1 << 20, MaxKeysPerCall: 10}, nil
+}
+
+func (*listener) GetStream(stream pb.CacheService_GetStreamServer) error {
+	<-stream.Context().Done()
+	return nil
+}
+
+func (l *listener) note(ctx context.Context, info *tap.Info) (context.Context, error) {
+	l.heard.Store(path.Base(info.FullMethodName), info.Header)
+	return ctx, nil
+}
+
+func TestTheCallersOutgoingMetadataStaysOut(t *testing.T) {
+	l, socket := &listener{}, must(net.Listen("unix", socketPath(t)))
+	server := grpc.NewServer(grpc.InTapHandle(l.note))
+	pb.RegisterCacheServiceServer(server, l)
+	go server.Serve(socket)
+	defer server.Stop()
+
+	n := things(connect(t, pannier.Options{Address: "unix://" + socket.Addr().String()}))
+	ctx := metadata.NewOutgoingContext(t.Context(), metadata.Pairs("authorization", "Bearer secret"))
+	ctx = metadata.AppendToOutgoingContext(ctx, "cookie", "secret")
+	_, _ = n.GetMany(ctx, []string{"a"})
+	_, _ = n.Delete(ctx, pannier.Deletion{Key: "a"})
+	_, _ = n.Prewarm(ctx, []string{"a"}, pannier.PrewarmOptions{})
+	_ = invalidate(ctx, n, "a")
+	for _, method := range []string{"Describe", "GetMany", "Delete", "Prewarm", "Invalidate"} {
+		if heard, ok := l.heard.Load(method); !ok || strings.Contains(fmt.Sprint(heard), "secret") {
+			t.Errorf("%s came with %v", method, heard)
+		}
+	}
 }

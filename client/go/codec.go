@@ -2,9 +2,7 @@ package pannier
 
 import (
 	"bytes"
-	"encoding/json"
 	"fmt"
-	"reflect"
 	"unsafe"
 
 	"google.golang.org/protobuf/proto"
@@ -17,12 +15,15 @@ type Codec[T any] struct {
 	Encode func(T) ([]byte, error)
 	// Decode gets bytes that other callers share. It must not change them, nor let its caller.
 	Decode func([]byte) (T, error)
+
+	// checkComplete may refuse bytes that decode, if a loader would give more. It may be nil.
+	checkComplete func([]byte) error
 }
 
 // Bytes copies a value on each read and write.
 func Bytes() Codec[[]byte] {
 	clone := func(data []byte) ([]byte, error) { return bytes.Clone(data), nil }
-	return Codec[[]byte]{clone, clone}
+	return Codec[[]byte]{Encode: clone, Decode: clone}
 }
 
 // String takes any bytes, and copies nothing on a read.
@@ -34,31 +35,6 @@ func String() Codec[string] {
 			return unsafe.String(unsafe.SliceData(data), len(data)), nil
 		},
 	}
-}
-
-// JSON uses encoding/json. It refuses, for example, an unexported field that is set, an int in a
-// field of type any, NaN, and a string that is not UTF-8.
-func JSON[T any]() Codec[T] {
-	decode := func(data []byte) (value T, err error) {
-		err = json.Unmarshal(data, &value)
-		return value, err
-	}
-	encode := func(value T) ([]byte, error) {
-		// A pointer lets the methods of *T take part, as they do in decoding.
-		data, err := json.Marshal(&value)
-		if err != nil {
-			return nil, err
-		}
-		back, err := decode(data)
-		if err != nil {
-			return nil, err
-		}
-		if place, differs := difference(reflect.ValueOf(&value).Elem(), reflect.ValueOf(&back).Elem()); differs {
-			return nil, changeError(place)
-		}
-		return data, nil
-	}
-	return Codec[T]{encode, decode}
 }
 
 // Proto is for a generated message's pointer type, as in Proto[*shop.Price]().
@@ -78,15 +54,15 @@ func Proto[M proto.Message]() Codec[M] {
 		}
 		return data, nil
 	}
-	return Codec[M]{encode, decode}
+	return Codec[M]{Encode: encode, Decode: decode}
 }
 
-// A changeError is the place in a value that a codec would not give back.
-type changeError string
+// A placeError names a place in a value, and never its data.
+type placeError struct{ place, trouble string }
 
-func (place changeError) Error() string {
-	return "value" + string(place) + " would not come back equal"
-}
+func (e placeError) Error() string { return "value" + e.place + " " + e.trouble }
+
+func changeError(place string) error { return placeError{place, "would not come back equal"} }
 
 // A codecError leaves its cause's text out, since a library's message may quote the value.
 type codecError struct {
@@ -96,8 +72,8 @@ type codecError struct {
 
 func (e *codecError) Error() string {
 	reason := fmt.Sprintf("%T", e.cause)
-	if change, ok := e.cause.(changeError); ok {
-		reason = change.Error()
+	if place, ok := e.cause.(placeError); ok {
+		reason = place.Error()
 	}
 	return fmt.Sprintf("%v: a value in %q does not %s: %s", ErrCodec, e.namespace, e.action, reason)
 }
@@ -119,4 +95,16 @@ func (n *Namespace[T]) decode(data []byte) (T, error) {
 		return zero, &codecError{"decode", n.name, err}
 	}
 	return value, nil
+}
+
+// decodeComplete is decode for a caller with a loader, who need not settle for part of a value.
+func (n *Namespace[T]) decodeComplete(data []byte) (T, error) {
+	value, err := n.decode(data)
+	if err == nil && n.codec.checkComplete != nil {
+		if err := n.codec.checkComplete(data); err != nil {
+			var zero T
+			return zero, &codecError{"decode", n.name, err}
+		}
+	}
+	return value, err
 }

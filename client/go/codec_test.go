@@ -1,11 +1,15 @@
 package pannier_test
 
 import (
+	"encoding/json"
+	"errors"
+	"fmt"
 	"math"
 	"math/big"
 	"strings"
 	"testing"
 	"time"
+	_ "time/tzdata"
 
 	"pannier"
 	pb "pannier/v1"
@@ -82,4 +86,91 @@ func TestChangingReturnedBytesChangesNothingForTheNextCaller(t *testing.T) {
 		want(t, string(value), "abc")
 		value[0] = 'x'
 	}
+}
+
+func TestJSONRefusesATimeWhoseZoneWouldBeLost(t *testing.T) {
+	codec, now := pannier.JSON[row](), time.Now()
+	for _, zone := range []*time.Location{time.UTC, time.Local, time.FixedZone("", 3600), must(time.LoadLocation("Etc/UTC"))} {
+		want(t, must(codec.Decode(must(codec.Encode(row{At: now.In(zone)})))).At.Equal(now), true)
+	}
+	for _, zone := range []*time.Location{must(time.LoadLocation("Europe/Berlin")), time.FixedZone("CET", 3600)} {
+		_, err := codec.Encode(row{Parent: &row{At: now.In(zone)}})
+		want(t, fmt.Sprint(err), "value.Parent.At.Location() would not come back equal")
+	}
+}
+
+type Audit struct{ By string }
+
+type order struct {
+	Audit
+	Title string
+	Note  string `json:"note,omitempty"`
+	Lines []struct{ Cents int }
+	ByID  map[string]*order `json:",omitempty"`
+	Raw   json.RawMessage   `json:",omitempty"`
+}
+
+func TestJSONNoticesAStructThatHasChanged(t *testing.T) {
+	const rest = `"By": "ada", "Lines": [{"Cents": 1}]`
+	client := connect(t, pannier.Options{})
+	orders := pannier.NewNamespace(client, "things", pannier.JSON[order]())
+	for name, c := range map[string]struct {
+		cached, getError string
+		isReloaded       bool
+	}{
+		"the same":                {`{"Title": "a \"}\\", ` + rest + `}`, "", false},
+		"another case, escaped":   {` { "ti\u0074le" : null , "Raw": {"a": [{}]}, ` + rest + ` } `, "", false},
+		"a field removed":         {`{"Title": "", "note": "n", "Raw": 1, "ByID": {}, "Old": [{"a": 1}], ` + rest + `}`, "", false},
+		"a field renamed":         {`{"Name": "secret", ` + rest + `}`, "value.Title is missing", true},
+		"an embedded one renamed": {`{"Title": "", "Author": "secret", "Lines": null}`, "value.By is missing", true},
+		"renamed in a slice":      {`{"Title": "", "By": "", "Lines": [{"Cents": 1}, {"Price": 2}]}`, "value.Lines[...].Cents is missing", true},
+		"renamed in a map":        {`{"Title": "", "ByID": {"secret": {"Name": "", ` + rest + `}}, ` + rest + `}`, "value.ByID[...].Title is missing", true},
+		"a field added":           {`{` + rest + `}`, "", true},
+		"an optional one renamed": {`{"Title": "", "remark": "r", ` + rest + `}`, "", true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			must(things(client).Set(t.Context(), t.Name(), c.cached))
+			_, _, err := orders.Get(t.Context(), t.Name())
+			want(t, errors.Is(err, pannier.ErrCodec), c.getError != "")
+			want(t, strings.HasSuffix(fmt.Sprint(err), c.getError), true)
+			for _, title := range []string{"first load", "second load"} {
+				got := must(orders.GetOrLoad(t.Context(), t.Name(), loads(order{Title: title})))
+				want(t, got.Title == "first load", c.isReloaded)
+			}
+		})
+	}
+}
+
+// A zero of either type cannot be written.
+type (
+	amount struct{ cents *int }
+	state  string
+)
+
+func (a amount) MarshalJSON() ([]byte, error)     { return json.Marshal(*a.cents) }
+func (a *amount) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, &a.cents) }
+
+func (s state) MarshalText() ([]byte, error) {
+	if s == "" {
+		return nil, errors.New("no such state")
+	}
+	return []byte(s), nil
+}
+
+func TestJSONComparesAStructWhoseZeroCannotBeWritten(t *testing.T) {
+	noticesARenameBeside(t, amount{new(int)})
+	noticesARenameBeside(t, state("paid"))
+}
+
+func noticesARenameBeside[T any](t *testing.T, value T) {
+	type invoice struct {
+		*Audit
+		Field T
+		Title string
+		Note  string `json:",omitempty"`
+	}
+	codec := pannier.JSON[invoice]()
+	text := string(must(codec.Encode(invoice{Field: value, Title: "a"})))
+	_, err := codec.Decode([]byte(strings.Replace(text, "Title", "Name", 1)))
+	want(t, fmt.Sprint(err), "value.Title is missing")
 }

@@ -7,6 +7,7 @@ import (
 	"iter"
 	"math"
 	"net"
+	"slices"
 	"sync/atomic"
 
 	"google.golang.org/grpc"
@@ -66,22 +67,23 @@ func (c *Client) open() (_ *connection, err error) {
 	context.AfterFunc(lifetime, func() { _ = channel.Close() })
 
 	conn := &connection{stub: pb.NewCacheServiceClient(channel), close: end}
-	description, err := invoke(ctx, conn.stub.Describe, &pb.DescribeRequest{})
+	description, err := conn.stub.Describe(ctx, &pb.DescribeRequest{})
 	if err != nil {
 		return nil, err
 	}
-	conn.limits = limits{int(description.MaxKeysPerCall), int(description.MaxMessageBytes)}
+	conn.limits = limits{int(description.MaxKeysPerCall), int(description.MaxMessageBytes), new(atomic.Pointer[map[string]uint64])}
+	conn.limits.valueBytes.Store(&description.MaxValueBytes)
 	if c.options.NearCacheBytes > 0 {
 		conn.stamps = mapStampFile(ctx, description.StampFile)
 		if ctx.Err() != nil {
 			return nil, contextError(ctx)
 		}
 	}
-	if conn.reads, err = openReadStream(lifetime, conn, c.fill); err != nil {
+	if conn.reads, err = openReadStream(lifetime, conn, c.giveBack); err != nil {
 		return nil, err
 	}
 	go func() {
-		conn.reads.receive()
+		conn.reads.receive(&c.pulse)
 		c.retire(conn)
 	}()
 	return conn, nil
@@ -104,6 +106,8 @@ func (c *Client) channelOn(socket net.Conn) (*grpc.ClientConn, error) {
 		grpc.WithStaticStreamWindowSize(windowBytes),
 		grpc.WithStaticConnWindowSize(windowBytes),
 		grpc.WithReadBufferSize(readBufferBytes),
+		grpc.WithUnaryInterceptor(c.interceptCall),
+		grpc.WithStreamInterceptor(c.interceptStream),
 		// The sidecar bounds its own replies.
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(newWireCodec())),
@@ -122,16 +126,36 @@ func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]strin
 
 func (bearer) RequireTransportSecurity() bool { return false }
 
-// invoke makes a unary call, and turns gRPC's errors into this package's.
-func invoke[Request, Response any](
-	ctx context.Context,
-	method func(context.Context, Request, ...grpc.CallOption) (Response, error),
-	request Request,
-	options ...grpc.CallOption,
-) (Response, error) {
+// interceptCall surrounds each unary call, and turns gRPC's errors into this package's.
+func (c *Client) interceptCall(
+	ctx context.Context, method string, request, response any,
+	channel *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption,
+) error {
 	var header, trailer metadata.MD
-	response, err := method(ctx, request, append(options, grpc.Header(&header), grpc.Trailer(&trailer))...)
-	return response, translate(ctx, err, len(header)+len(trailer) > 0)
+	options = append(slices.Clip(options), grpc.Header(&header), grpc.Trailer(&trailer))
+	err := invoke(c.withOwnMetadata(ctx), method, request, response, channel, options...)
+	isAnswer := len(header)+len(trailer) > 0
+	if isAnswer {
+		c.pulse.noteAnswer()
+	}
+	return translate(ctx, err, isAnswer)
+}
+
+func (c *Client) interceptStream(
+	ctx context.Context, description *grpc.StreamDesc, channel *grpc.ClientConn,
+	method string, open grpc.Streamer, options ...grpc.CallOption,
+) (grpc.ClientStream, error) {
+	return open(c.withOwnMetadata(ctx), description, channel, method, options...)
+}
+
+// withOwnMetadata replaces the caller's outgoing metadata, which is meant for other services and
+// may hold their credentials.
+func (c *Client) withOwnMetadata(ctx context.Context) context.Context {
+	var own metadata.MD
+	if traceparent := c.options.Tracing.traceparent(ctx); traceparent != "" {
+		own = metadata.Pairs("traceparent", traceparent)
+	}
+	return metadata.NewOutgoingContext(ctx, own)
 }
 
 // translate needs to know whether the sidecar answered, since gRPC reports a lost connection with
@@ -152,7 +176,10 @@ func translate(ctx context.Context, err error, isAnswer bool) error {
 func broken(cause error) error { return fmt.Errorf("%w: %v", errBroken, cause) }
 
 // limits are a sidecar's bounds on one request.
-type limits struct{ names, bytes int }
+type limits struct {
+	names, bytes int
+	valueBytes   *atomic.Pointer[map[string]uint64]
+}
 
 func (l limits) fit(names, bytes int) bool {
 	return names <= l.names && bytes+names*bytesPerName+envelopeBytes <= l.bytes

@@ -29,12 +29,6 @@ type Receipt struct {
 	Confirmed, TrustExpired, UnconfirmedRegions []string
 }
 
-// Delete is short for Invalidate with only keys.
-func (n *Namespace[T]) Delete(ctx context.Context, keys ...string) error {
-	_, err := n.Invalidate(ctx, Invalidation{Keys: keys})
-	return err
-}
-
 // Invalidate succeeds when the sidecar has recorded the change. After any error but
 // [ErrInvalidRequest], a cancelled context included, the client keeps it and sends it later,
 // unless the error says that it was not kept.
@@ -42,42 +36,54 @@ func (n *Namespace[T]) Invalidate(ctx context.Context, change Invalidation) (Rec
 	if err := change.check(n.name); err != nil {
 		return Receipt{}, err
 	}
-	c, where := n.client, scope{namespace: n.name}
-	entries := change.entries(where)
-	if len(entries) == 0 || c.isOff() {
-		return Receipt{}, nil
-	}
-	c.localLoads.forget()
-	response, heldBy, err := c.invalidate(ctx, entries, change.WaitForFleet)
-	if err != nil {
-		if !errors.Is(err, ErrInvalidRequest) {
-			err = c.keep(where, change, heldBy, err)
-		}
-		return Receipt{}, err
+	c := n.client
+	response, err := c.sendOrKeep(ctx, c.usualBudget(), scope{namespace: n.name}, change)
+	if response == nil {
+		return Receipt{}, c.counts.addError(err)
 	}
 	return Receipt{
 		response.ConsistencyToken, response.Confirmed, response.TrustExpired, response.UnconfirmedRegions,
 	}, nil
 }
 
+// sendOrKeep returns no response if it fails, or if there is nothing to send.
+func (c *Client) sendOrKeep(
+	ctx context.Context, b budget, where scope, change Invalidation,
+) (*pb.InvalidateResponse, error) {
+	entries := change.entries(where)
+	if len(entries) == 0 || c.isOff() {
+		return nil, nil
+	}
+	c.localLoads.forget()
+	response, heldBy, err := c.invalidate(ctx, b, entries, change.WaitForFleet)
+	if errors.Is(err, ErrInvalidRequest) {
+		return nil, err
+	} else if err != nil {
+		return nil, c.keep(where, change, heldBy, err)
+	}
+	return response, nil
+}
+
 // invalidate also returns the connection whose sidecar applied every part, if Redis failed.
 func (c *Client) invalidate(
-	ctx context.Context, entries []*entry, waitForFleet bool,
+	ctx context.Context, b budget, entries []*entry, waitForFleet bool,
 ) (response *pb.InvalidateResponse, heldBy *connection, unrecorded error) {
-	limits, err := c.limits(ctx)
+	limits, err := c.limits(ctx, b)
 	if err != nil {
 		return nil, nil, err
 	}
 	parts := slices.Collect(split(entries, limits, sizeOfEntry))
 	for i, part := range parts {
-		err := c.call(ctx, c.options.Timeout, func(ctx context.Context, conn *connection) (err error) {
+		err := c.call(ctx, b, func(ctx context.Context, conn *connection) (err error) {
 			if i == 0 {
 				heldBy = conn
 			} else if conn != heldBy {
 				heldBy = nil
 			}
+			request := requestFor(part)
 			// The log is applied in order, so confirming the last part confirms them all.
-			response, err = conn.invalidate(ctx, part, waitForFleet && i == len(parts)-1)
+			request.WaitForFleet = waitForFleet && i == len(parts)-1
+			response, err = conn.invalidate(ctx, request)
 			return err
 		})
 		if errors.Is(err, ErrUnavailable) && !errors.Is(err, ErrUnreachable) {
@@ -89,16 +95,17 @@ func (c *Client) invalidate(
 	return response, heldBy, unrecorded
 }
 
-// invalidate sends entries of one scope in one request.
-func (conn *connection) invalidate(
-	ctx context.Context, entries []*entry, waitForFleet bool,
-) (*pb.InvalidateResponse, error) {
-	if !conn.limits.fit(1, sizeOfEntry(entries[0])) {
+func (conn *connection) invalidate(ctx context.Context, request *pb.InvalidateRequest) (*pb.InvalidateResponse, error) {
+	if sizeOfMessage(request) > conn.limits.bytes {
 		return nil, fmt.Errorf("%w: a key or tag is past limits.max_message_bytes", ErrInvalidRequest)
 	}
+	return conn.stub.Invalidate(ctx, request)
+}
+
+// requestFor takes entries of one scope.
+func requestFor(entries []*entry) *pb.InvalidateRequest {
 	request := &pb.InvalidateRequest{
-		Namespace: entries[0].namespace, CopiesOnly: entries[0].copiesOnly,
-		WaitForFleet: waitForFleet, MinVersions: map[string]uint64{},
+		Namespace: entries[0].namespace, CopiesOnly: entries[0].copiesOnly, MinVersions: map[string]uint64{},
 	}
 	for _, e := range entries {
 		switch e.kind {
@@ -113,7 +120,7 @@ func (conn *connection) invalidate(
 			request.MinVersions[e.text] = e.minVersion
 		}
 	}
-	return invoke(ctx, conn.stub.Invalidate, request)
+	return request
 }
 
 // sizeOfEntry counts a key twice if it is also among the minimum versions.

@@ -91,3 +91,54 @@ func TestASilentSidecarLeavesPartOfTheCallersTimeForItsLoad(t *testing.T) {
 	defer cancel()
 	want(t, must(n.GetOrLoad(ctx, "a", loads("loaded"))), "loaded")
 }
+
+func TestABatchThatIsCancelledAtAnyMomentLeavesNoLease(t *testing.T) {
+	n := things(connect(t, pannier.Options{LoadTimeout: 20 * time.Second}))
+	for i := range 100 {
+		keys := []string{fmt.Sprint(t.Name(), i, "a"), fmt.Sprint(t.Name(), i, "b")}
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(time.Duration(i)*5*time.Microsecond, cancel)
+		_, err := n.GetOrLoadMany(ctx, keys, func(ctx context.Context, _ []string) (map[string]string, error) {
+			<-ctx.Done()
+			return nil, ctx.Err()
+		})
+		wantError(t, err, context.Canceled)
+		want(t, must(n.GetOrLoad(t.Context(), keys[1], loads("second"))), "second")
+	}
+}
+
+func TestABatchLoaderGivesEachKeyItsOwnTags(t *testing.T) {
+	ctx, n := t.Context(), things(connect(t, pannier.Options{}))
+	a, b := t.Name()+"a", t.Name()+"b"
+	must(n.GetOrLoadMany(ctx, []string{a, b}, func(ctx context.Context, _ []string) (map[string]string, error) {
+		pannier.Annotate(ctx, pannier.Tags(t.Name()))
+		pannier.AnnotateKey(ctx, a, pannier.Tags(a))
+		// Its own key would otherwise wait for this very load.
+		inner, err := n.GetOrLoad(ctx, b, loads("b"))
+		return map[string]string{a: "a", b: inner}, err
+	}))
+	must(n.Invalidate(ctx, pannier.Invalidation{Tags: []string{a}}))
+	want(t, cached(t, n, a)+cached(t, n, b), "b")
+	must(n.Invalidate(ctx, pannier.Invalidation{Tags: []string{t.Name()}}))
+	want(t, cached(t, n, b), "")
+}
+
+func TestWithNoSidecarACallerDoesNotTakeAnotherCodecsLoad(t *testing.T) {
+	client, _ := connectAway(t)
+	numbers, number := pannier.NewNamespace(client, "things", pannier.JSON[int]()), make(chan int)
+	must(things(client).GetOrLoad(t.Context(), "a", func(context.Context, string) (string, error) {
+		go func() { number <- must(numbers.GetOrLoad(t.Context(), "a", loads(7))) }()
+		eventually(t, func() bool { return client.Stats().Fallbacks == 2 })
+		return "seven", nil
+	}))
+	want(t, <-number, 7)
+}
+
+func TestALoadersOwnErrorIsNotCountedAsTheSidecars(t *testing.T) {
+	client := connect(t, pannier.Options{})
+	_, err := things(client).GetOrLoad(t.Context(), t.Name(), func(context.Context, string) (string, error) {
+		return "", pannier.ErrUnreachable
+	})
+	wantError(t, err, pannier.ErrUnreachable)
+	want(t, client.Stats(), pannier.Stats{Loads: 1, Connected: true})
+}

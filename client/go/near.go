@@ -124,6 +124,13 @@ func (n *nearCache) drop(namespace string, keys []string) {
 	}
 }
 
+// discard ends a copy that does not decode, since no stamp is raised when a load replaces it.
+func (n *nearCache) discard(name fullKey) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.remove(n.find(name))
+}
+
 func (n *nearCache) clear() {
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -32,9 +32,9 @@ func (n *Namespace[T]) Prewarm(ctx context.Context, keys []string, options Prewa
 	if err := checkText(append([]string{n.name}, keys...)...); err != nil || c.isOff() {
 		return progress, err
 	}
-	limits, err := c.limits(ctx)
+	limits, err := c.limits(ctx, c.usualBudget())
 	if err != nil {
-		return progress, err
+		return progress, c.counts.addError(err)
 	}
 	for batch := range split(keys, limits, lengthOf) {
 		before := progress
@@ -50,13 +50,13 @@ func (n *Namespace[T]) Prewarm(ctx context.Context, keys []string, options Prewa
 			}
 		}
 		request := &pb.PrewarmRequest{Namespace: n.name, Keys: batch, Fleet: options.Fleet}
-		if err := c.callInOrder(ctx, prewarmTimeout, func(ctx context.Context, conn *connection) error {
+		if err := c.callInOrder(ctx, budget{timeout: prewarmTimeout}, func(ctx context.Context, conn *connection) error {
 			return conn.prewarm(ctx, request, take)
 		}); err != nil {
-			return progress, err
+			return progress, c.counts.addError(err)
 		}
 	}
-	return progress, partialError(failures)
+	return progress, c.counts.addError(partialError(failures))
 }
 
 func (conn *connection) prewarm(

@@ -1,6 +1,7 @@
 package pannier
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -55,12 +56,15 @@ func (n *Namespace[T]) Get(ctx context.Context, key string) (value T, found bool
 
 // Read is Get with the full reply.
 func (n *Namespace[T]) Read(ctx context.Context, key string) (reply Reply[T], err error) {
-	response := n.nearHit(ctx, key)
-	if response == nil {
-		request := &pb.GetRequest{Namespace: n.name, Key: key}
-		if response, err = n.client.get(ctx, request, n.client.options.Timeout); err != nil {
-			return reply, err
-		}
+	c, response := n.client, n.nearCopy(ctx, key)
+	if response != nil {
+		c.counts.addNearHit(response)
+	} else if err := checkRead(ctx, n.name, key); err != nil || c.isOff() {
+		return reply, err
+	} else if response, err = c.get(ctx, c.usualBudget(), query{namespace: n.name}, key); err != nil {
+		return reply, c.counts.addError(err)
+	} else if isAnswered(response) {
+		c.counts.sidecarHits.Add(1)
 	}
 	if isFound(response) {
 		if reply.Value, err = n.decode(response.Value); err != nil {
@@ -74,7 +78,7 @@ func (n *Namespace[T]) Read(ctx context.Context, key string) (reply Reply[T], er
 
 // GetMany returns the keys that were found. If some fail, a [*PartialError] comes with the rest.
 func (n *Namespace[T]) GetMany(ctx context.Context, keys []string) (map[string]T, error) {
-	found, failures := make(map[string]T, len(keys)), map[string]error{}
+	c, found, failures := n.client, make(map[string]T, len(keys)), map[string]error{}
 	take := func(key string, response *pb.GetResponse) {
 		switch response.Outcome {
 		case pb.Outcome_OUTCOME_FAILED:
@@ -88,44 +92,54 @@ func (n *Namespace[T]) GetMany(ctx context.Context, keys []string) (map[string]T
 		}
 	}
 	var missing []string
-	for _, key := range keys {
-		if response := n.nearHit(ctx, key); response != nil {
+	for _, key := range distinct(keys) {
+		if response := n.nearCopy(ctx, key); response != nil {
+			c.counts.addNearHit(response)
 			take(key, response)
 		} else {
 			missing = append(missing, key)
 		}
 	}
 	if len(missing) > 0 {
-		if err := n.client.getAll(ctx, n.name, missing, take); err != nil {
-			return nil, err
+		if err := c.getAll(ctx, n.name, missing, take); err != nil {
+			return nil, c.counts.addError(err)
 		}
 	}
-	return found, partialError(failures)
+	return found, c.counts.addError(partialError(failures))
 }
 
-func (n *Namespace[T]) nearHit(ctx context.Context, key string) *pb.GetResponse {
+// nearCopy returns nil unless the near cache may answer this caller.
+func (n *Namespace[T]) nearCopy(ctx context.Context, key string) *pb.GetResponse {
 	if tokenOf(ctx) != "" {
 		return nil
 	}
 	return n.client.near.hit(fullKey{n.name, key})
 }
 
-func (c *Client) get(
-	ctx context.Context, request *pb.GetRequest, timeout time.Duration,
-) (response *pb.GetResponse, err error) {
-	name, askedAt := fullKey{request.Namespace, request.Key}, time.Now()
-	request.ConsistencyToken = tokenOf(ctx)
-	if err := checkText(name.namespace, name.key, request.ConsistencyToken); err != nil {
-		return nil, err
+// A query is what a read asks of each of its keys.
+type query struct {
+	namespace   string
+	wantLease   bool
+	when        pb.WhenLoading
+	undecodable []uint32
+}
+
+// wantsReuse is false for a read that passes over values, since its reply may suit no other caller.
+func (c *Client) wantsReuse(q query) bool {
+	return c.options.NearCacheBytes > 0 && len(q.undecodable) == 0
+}
+
+func (c *Client) get(ctx context.Context, b budget, q query, key string) (response *pb.GetResponse, err error) {
+	name, askedAt := fullKey{q.namespace, key}, time.Now()
+	request := &pb.GetRequest{
+		Namespace: q.namespace, Key: key, ConsistencyToken: tokenOf(ctx),
+		WantLease: q.wantLease, WhenLoading: q.when, Undecodable: q.undecodable,
 	}
-	if c.isOff() {
-		return &pb.GetResponse{Outcome: pb.Outcome_OUTCOME_MISS}, nil
-	}
-	if request.WantReuse = c.options.NearCacheBytes > 0; request.WantReuse {
+	if request.WantReuse = c.wantsReuse(q); request.WantReuse {
 		request.NearHits, request.OtherNearHits = c.near.takeHits(name), c.near.takeOtherHits(name.namespace)
 	}
-	err = c.callInOrder(ctx, timeout, func(ctx context.Context, conn *connection) (err error) {
-		if response, err = conn.reads.get(ctx, request); err == nil {
+	err = c.callInOrder(ctx, b, func(ctx context.Context, conn *connection) (err error) {
+		if response, err = conn.reads.get(ctx, request, c.options.Tracing.traceparent(ctx)); err == nil {
 			c.near.keep(name, response, conn.stamps, askedAt)
 		}
 		return err
@@ -137,16 +151,16 @@ func (c *Client) get(
 func (c *Client) getAll(
 	ctx context.Context, namespace string, keys []string, take func(string, *pb.GetResponse),
 ) error {
-	if err := checkText(append(slices.Clip(keys), namespace, tokenOf(ctx))...); err != nil || c.isOff() {
+	if err := checkRead(ctx, namespace, keys...); err != nil || c.isOff() {
 		return err
 	}
-	limits, err := c.limits(ctx)
+	limits, err := c.limits(ctx, c.usualBudget())
 	if err != nil {
 		return err
 	}
 	for batch := range split(keys, limits, lengthOf) {
 		for len(batch) > 0 {
-			responses, err := c.getMany(ctx, namespace, batch)
+			responses, err := c.getMany(ctx, c.usualBudget(), query{namespace: namespace}, batch)
 			if err != nil {
 				return err
 			}
@@ -154,6 +168,9 @@ func (c *Client) getAll(
 			anyFit := slices.ContainsFunc(responses, didFit)
 			var again []string
 			for i, response := range responses {
+				if isAnswered(response) {
+					c.counts.sidecarHits.Add(1)
+				}
 				if anyFit && !didFit(response) {
 					again = append(again, batch[i])
 				} else {
@@ -166,26 +183,51 @@ func (c *Client) getAll(
 	return nil
 }
 
-func (c *Client) getMany(ctx context.Context, namespace string, keys []string) (results []*pb.GetResponse, err error) {
-	request := &pb.GetManyRequest{Namespace: namespace, Keys: keys, ConsistencyToken: tokenOf(ctx)}
-	if request.WantReuse = c.options.NearCacheBytes > 0; request.WantReuse {
-		request.OtherNearHits = c.near.takeOtherHits(namespace)
+func (c *Client) getMany(ctx context.Context, b budget, q query, keys []string) (results []*pb.GetResponse, err error) {
+	request := &pb.GetManyRequest{
+		Namespace: q.namespace, Keys: keys, ConsistencyToken: tokenOf(ctx),
+		WantLease: q.wantLease, WhenLoading: q.when, Undecodable: q.undecodable,
+	}
+	if request.WantReuse = c.wantsReuse(q); request.WantReuse {
+		request.OtherNearHits = c.near.takeOtherHits(q.namespace)
 		for _, key := range keys {
-			request.NearHits = append(request.NearHits, c.near.takeHits(fullKey{namespace, key}))
+			request.NearHits = append(request.NearHits, c.near.takeHits(fullKey{q.namespace, key}))
 		}
 	}
 	askedAt := time.Now()
-	err = c.callInOrder(ctx, c.options.Timeout, func(ctx context.Context, conn *connection) error {
-		response, err := invoke(ctx, conn.stub.GetMany, request)
+	err = c.callInOrder(ctx, b, func(ctx context.Context, conn *connection) error {
+		response, err := conn.stub.GetMany(ctx, request)
 		results = response.GetResults()
 		for i, result := range results {
-			c.near.keep(fullKey{namespace, keys[i]}, result, conn.stamps, askedAt)
+			c.near.keep(fullKey{q.namespace, keys[i]}, result, conn.stamps, askedAt)
+			if result.Failure.GetIsStopping() {
+				c.retire(conn)
+			}
 		}
 		return err
 	})
 	return results, err
 }
 
+func checkRead(ctx context.Context, namespace string, keys ...string) error {
+	return cmp.Or(checkText(namespace, tokenOf(ctx)), checkText(keys...))
+}
+
+// distinct returns each key once, in the order of their first places.
+func distinct(keys []string) []string {
+	seen := make(map[string]bool, len(keys))
+	return slices.DeleteFunc(slices.Clone(keys), func(key string) bool {
+		wasSeen := seen[key]
+		seen[key] = true
+		return wasSeen
+	})
+}
+
 func isFound(response *pb.GetResponse) bool { return response.Outcome == pb.Outcome_OUTCOME_FOUND }
+
+// isAnswered tells whether a reply has a value, or says that the source has none.
+func isAnswered(response *pb.GetResponse) bool {
+	return isFound(response) || response.Outcome == pb.Outcome_OUTCOME_NOT_FOUND
+}
 
 func didFit(response *pb.GetResponse) bool { return !response.Failure.GetDidNotFit() }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -18,9 +19,12 @@ const (
 	// lastTry is how long Close waits for the sidecar.
 	lastTry = 2 * time.Second
 
-	notKept = "an invalidation was not kept, since too many are waiting: the namespace's copies " +
-		"will be dropped instead, but an original that it named may stay"
+	refused = "the sidecar refused them"
+	notKept = "an invalidation was not kept, and is lost, since too many are waiting: the " +
+		"namespace's copies will be dropped instead, but an original that it named may stay"
 )
+
+var errBadName = fmt.Errorf("%w: a key or tag is empty or too long", ErrInvalidRequest)
 
 // keep takes an invalidation that may not have been recorded. Whoever is about to read sends it
 // first, and a goroutine sends it if nobody does. It returns the call's error, which says so if the
@@ -37,10 +41,14 @@ func (c *Client) keep(where scope, change Invalidation, heldBy *connection, err 
 		c.near.drop(where.namespace, change.Keys)
 	}
 	c.localLoads.forget()
+	if c.lifetime.Err() != nil {
+		c.loseBacklog(ErrClosed)
+	}
+	c.counts.lostInvalidations.Add(uint64(added.notKept))
 	if added.needsWarning {
 		c.warn(notKept, where.namespace, err)
 	}
-	if !added.foundRoom {
+	if added.notKept > 0 {
 		return fmt.Errorf("%w; in %q, %s", err, where.namespace, notKept)
 	}
 	return err
@@ -49,7 +57,7 @@ func (c *Client) keep(where scope, change Invalidation, heldBy *connection, err 
 func (c *Client) watchBacklog() {
 	repeatedAt := time.Now()
 	for sleep(c.lifetime, pollInterval) && !c.backlog.stopWatching() {
-		_ = c.callInOrder(c.lifetime, c.options.Timeout, func(ctx context.Context, conn *connection) error {
+		_ = c.callInOrder(c.lifetime, c.usualBudget(), func(ctx context.Context, conn *connection) error {
 			if time.Since(repeatedAt) < repeatInterval {
 				return nil
 			}
@@ -57,6 +65,37 @@ func (c *Client) watchBacklog() {
 			return c.resend(ctx, conn, c.backlog.list(conn, true))
 		})
 	}
+}
+
+// flushBacklog is the last try, for which even a sidecar that is frozen or long gone may be back.
+func (c *Client) flushBacklog() (err error) {
+	ctx, cancel := context.WithTimeout(c.lifetime, lastTry)
+	defer cancel()
+	for c.backlog.size() > 0 {
+		err = c.reach(ctx, budget{timeout: lastTry}, func(ctx context.Context, conn *connection) error {
+			if err := c.sendBacklog(ctx, conn); err != nil {
+				return err
+			}
+			// The sidecar itself goes on trying to record these.
+			for _, held := range c.backlog.list(conn, true) {
+				c.backlog.settle(held)
+			}
+			return nil
+		})
+		if !errors.Is(err, ErrUnreachable) || timeLeft(ctx) < 2*pollInterval || !sleep(ctx, pollInterval) {
+			break
+		}
+	}
+	return err
+}
+
+// loseBacklog gives up what a closed client still keeps, and tells whether there was any.
+func (c *Client) loseBacklog(cause error) bool {
+	lost := c.backlog.drain()
+	for namespace, count := range lost {
+		c.lose(namespace, count, "the client is closed", cause)
+	}
+	return len(lost) > 0
 }
 
 // sendBacklog returns nil when the sidecar has applied all that was kept before the call.
@@ -95,27 +134,29 @@ func (c *Client) resend(ctx context.Context, conn *connection, byScope map[scope
 }
 
 func (c *Client) resendPart(ctx context.Context, conn *connection, entries []*entry) error {
-	_, err := conn.invalidate(ctx, entries, false)
-	switch half := len(entries) / 2; {
+	request := requestFor(entries)
+	request.SkipInvalid = true // One bad name must not take the others with it.
+	response, err := conn.invalidate(ctx, request)
+	switch {
+	case err == nil && len(response.Skipped) > 0:
+		c.lose(request.Namespace, len(response.Skipped), refused, errBadName)
 	case err == nil:
 	case errors.Is(err, ErrUnavailable):
 		c.backlog.hold(entries, conn)
 		return nil
 	case !errors.Is(err, ErrInvalidRequest) || hasCode(err, codes.Unauthenticated):
 		return err
-	case half > 0 && !hasCode(err, codes.NotFound):
-		// One bad name refuses the whole request, and must not take the others with it.
-		if err := c.resendPart(ctx, conn, entries[:half]); err != nil {
-			return err
+	case hasCode(err, codes.InvalidArgument) && len(entries) > 1:
+		// A 0.2.0 sidecar skips nothing.
+		for one := range slices.Chunk(entries, 1) {
+			if err := c.resendPart(ctx, conn, one); err != nil {
+				return err
+			}
 		}
-		return c.resendPart(ctx, conn, entries[half:])
+		return nil
 	default:
-		c.warn("a kept invalidation was refused", entries[0].namespace, err)
+		c.lose(request.Namespace, len(entries), refused, err)
 	}
 	c.backlog.settle(entries)
 	return nil
-}
-
-func (c *Client) warn(message, namespace string, err error) {
-	c.options.Logger.Warn("pannier: "+message, "namespace", namespace, "error", err)
 }

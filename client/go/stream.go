@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"math"
 	"slices"
@@ -22,7 +23,7 @@ type readStream struct {
 	limits limits
 	wake   chan struct{}
 	// giveBack takes a lease that came after its caller had left.
-	giveBack func(*pb.FillRequest)
+	giveBack func(namespace string, held leases)
 
 	mu        sync.Mutex
 	lastID    uint32
@@ -41,7 +42,7 @@ type read struct {
 	isCancelled bool
 }
 
-func openReadStream(ctx context.Context, conn *connection, giveBack func(*pb.FillRequest)) (*readStream, error) {
+func openReadStream(ctx context.Context, conn *connection, giveBack func(string, leases)) (*readStream, error) {
 	call, err := conn.stub.GetStream(ctx)
 	if err != nil {
 		return nil, broken(err)
@@ -54,8 +55,9 @@ func openReadStream(ctx context.Context, conn *connection, giveBack func(*pb.Fil
 	return s, nil
 }
 
-func (s *readStream) get(ctx context.Context, request *pb.GetRequest) (*pb.GetResponse, error) {
+func (s *readStream) get(ctx context.Context, request *pb.GetRequest, traceparent string) (*pb.GetResponse, error) {
 	r := &read{answer: make(chan *pb.GetResponse, 1)}
+	r.Traceparent = traceparent
 	r.Request, r.TimeoutMs = request, uint32(min(max(timeLeft(ctx).Milliseconds()+1, 1), math.MaxUint32))
 	if !s.limits.fit(1, sizeOfRead(&r.StreamRead)) {
 		return nil, fmt.Errorf("%w: a key is past limits.max_message_bytes", ErrInvalidRequest)
@@ -112,7 +114,7 @@ func (s *readStream) cancel(r *read) {
 // discard spares the next caller the wait for a lease that nobody holds.
 func (s *readStream) discard(r *read, response *pb.GetResponse) {
 	if lease := response.GetLease(); len(lease) > 0 {
-		go s.giveBack(givingBack(r.Request.Namespace, r.Request.Key, lease))
+		go s.giveBack(r.Request.Namespace, leases{r.Request.Key: lease})
 	}
 }
 
@@ -145,13 +147,14 @@ func (s *readStream) send() {
 }
 
 // receive hands answers to their callers until the stream ends.
-func (s *readStream) receive() {
+func (s *readStream) receive(p *pulse) {
 	for {
 		message, err := s.call.Recv()
 		if err != nil {
 			s.end(err)
 			return
 		}
+		p.noteAnswer()
 		s.mu.Lock()
 		for _, answer := range message.Answers {
 			r := s.unanswered[answer.Id]
@@ -182,5 +185,6 @@ func (s *readStream) end(cause error) {
 }
 
 func sizeOfRead(read *pb.StreamRead) int {
-	return len(read.Request.Namespace) + len(read.Request.Key) + len(read.Request.ConsistencyToken)
+	r := read.Request
+	return len(r.Namespace) + len(r.Key) + len(r.ConsistencyToken) + len(read.Traceparent) + crc32.Size*len(r.Undecodable)
 }

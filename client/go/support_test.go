@@ -52,6 +52,11 @@ func socketPath(t *testing.T) string {
 	return filepath.Join(folder, "s")
 }
 
+func invalidate(ctx context.Context, n *pannier.Namespace[string], keys ...string) error {
+	_, err := n.Invalidate(ctx, pannier.Invalidation{Keys: keys})
+	return err
+}
+
 func loads[T any](value T) pannier.Loader[T] {
 	return func(context.Context, string) (T, error) { return value, nil }
 }

@@ -4,7 +4,7 @@
 
   <groupId>io.pannier</groupId>
   <artifactId>pannier-client</artifactId>
-  <version>0.2.0</version>
+  <version>0.3.0</version>
   <name>Pannier client</name>
   <description>The Java client of the Pannier caching sidecar, with a Spring CacheManager.</description>
 
@@ -19,6 +19,7 @@
     <formatter.version>1.28.0</formatter.version>
     <!-- The application brings its own, from 6.2 to 7: Spring Boot 3.5 or 4. See boot/pom.xml. -->
     <spring.version>7.1.1</spring.version>
+    <boot.version>4.2.0</boot.version>
   </properties>
 
   <dependencies>
@@ -66,7 +67,51 @@
       <version>3.9.1</version>
       <optional>true</optional>
     </dependency>
+    <dependency>
+      <groupId>org.springframework.boot</groupId>
+      <artifactId>spring-boot-autoconfigure</artifactId>
+      <version>${boot.version}</version>
+      <optional>true</optional>
+    </dependency>
+    <dependency>
+      <groupId>org.springframework.boot</groupId>
+      <artifactId>spring-boot-cache</artifactId>
+      <version>${boot.version}</version>
+      <optional>true</optional>
+    </dependency>
+    <dependency>
+      <groupId>org.springframework.boot</groupId>
+      <artifactId>spring-boot-health</artifactId>
+      <version>${boot.version}</version>
+      <optional>true</optional>
+    </dependency>
+    <!-- Boot 3 has the types of health and of cache metrics in other packages than Boot 4. -->
+    <dependency>
+      <groupId>org.springframework.boot</groupId>
+      <artifactId>spring-boot-actuator</artifactId>
+      <version>3.5.16</version>
+      <optional>true</optional>
+    </dependency>
+    <!-- The compiler warns without it, since Actuator's Health has its annotations. -->
+    <dependency>
+      <groupId>com.fasterxml.jackson.core</groupId>
+      <artifactId>jackson-annotations</artifactId>
+      <version>2.23</version>
+      <optional>true</optional>
+    </dependency>
+    <dependency>
+      <groupId>io.micrometer</groupId>
+      <artifactId>micrometer-core</artifactId>
+      <version>1.18.0</version>
+      <optional>true</optional>
+    </dependency>
 
+    <dependency>
+      <groupId>io.opentelemetry</groupId>
+      <artifactId>opentelemetry-api</artifactId>
+      <version>1.68.0</version>
+      <scope>test</scope>
+    </dependency>
     <dependency>
       <groupId>org.springframework</groupId>
       <artifactId>spring-context-support</artifactId>
@@ -171,6 +216,24 @@
       <plugin>
         <artifactId>maven-dependency-plugin</artifactId>
         <version>3.11.0</version>
+        <executions>
+          <!-- A test runs under it. As a dependency, it would be on every test's class path. -->
+          <execution>
+            <id>agent</id>
+            <configuration>
+              <artifactItems>
+                <artifactItem>
+                  <groupId>io.opentelemetry.javaagent</groupId>
+                  <artifactId>opentelemetry-javaagent</artifactId>
+                  <version>2.34.0</version>
+                </artifactItem>
+              </artifactItems>
+              <outputDirectory>${project.build.directory}</outputDirectory>
+              <overWriteReleases>true</overWriteReleases>
+              <stripVersion>true</stripVersion>
+            </configuration>
+          </execution>
+        </executions>
       </plugin>
       <plugin>
         <groupId>com.diffplug.spotless</groupId>
@@ -197,6 +260,33 @@
       <properties>
         <formatter.version>1.30.0</formatter.version>
       </properties>
+    </profile>
+    <!-- `make dist` uses it, to deploy into a folder. -->
+    <profile>
+      <id>release</id>
+      <properties>
+        <maven.test.skip>true</maven.test.skip>
+        <maven.install.skip>true</maven.install.skip>
+      </properties>
+      <build>
+        <plugins>
+          <plugin>
+            <artifactId>maven-source-plugin</artifactId>
+            <version>3.3.1</version>
+            <executions>
+              <execution>
+                <goals>
+                  <goal>jar-no-fork</goal>
+                </goals>
+              </execution>
+            </executions>
+          </plugin>
+          <plugin>
+            <artifactId>maven-deploy-plugin</artifactId>
+            <version>3.1.4</version>
+          </plugin>
+        </plugins>
+      </build>
     </profile>
     <!-- `make lint` uses it. To format the sources, run `mvn spotless:apply`. -->
     <profile>

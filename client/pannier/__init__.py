@@ -16,7 +16,7 @@ from pannier.errors import (
     Unavailable,
     Unreachable,
 )
-from pannier.values import FOREVER, Change, Progress, Receipt, Record, Reply, SetResult
+from pannier.values import FOREVER, Change, Progress, Receipt, Record, Reply, SetResult, Stats
 
 if TYPE_CHECKING:
     from pannier.async_client import AsyncClient, AsyncNamespace
@@ -50,6 +50,7 @@ __all__ = [
     "Record",
     "Reply",
     "SetResult",
+    "Stats",
     "Unavailable",
     "Unreachable",
     "cached",

@@ -29,6 +29,7 @@ class AsyncNamespace(BaseNamespace[T]):
     get_or_load = BaseNamespace[T]._get_or_load
     get_or_load_many = BaseNamespace[T]._get_or_load_many
     set = BaseNamespace[T]._set
+    set_many = BaseNamespace[T]._set_many
     add = BaseNamespace[T]._add
     increment = BaseNamespace[T]._increment
     touch = BaseNamespace[T]._touch

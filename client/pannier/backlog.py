@@ -25,8 +25,8 @@ MAX_BYTES = 4 << 20
 # An entry's objects and its place in a table.
 OVERHEAD_BYTES = 220
 NOT_KEPT = (
-    "an invalidation in %r was not kept, since too many are waiting: an original that it named"
-    " may stay"
+    "an invalidation in %r is lost: it was not kept, since too many are waiting, so an original"
+    " that it named may stay"
 )
 
 
@@ -54,6 +54,8 @@ class Backlog:
         self.unsent: dict[Name, Entry] = {}
         self.held: dict[Name, Entry] = {}
         self.reconnects = 0
+        self.lost = 0
+        """How many names have been given up."""
         self._bytes = {False: 0, True: 0}
         """By `copies_only`."""
         self._warned_of: set[str] = set()
@@ -86,6 +88,7 @@ class Backlog:
                     self._trade_copies()
             if len(entries) == len(names):
                 return entries, True
+            self.lost += len(names) - len(entries)
             if may_drop_copies:
                 self._put(Name(namespace, "all", copies_only=True))
             is_news = namespace not in self._warned_of
@@ -111,6 +114,17 @@ class Backlog:
             if not self:
                 self._warned_of.clear()
 
+    def give_up(self, entries: Iterable[Entry], refusal: object) -> None:
+        """Drops entries that the sidecar has refused, and says so."""
+        with self._lock:
+            # Another sender may have been refused too.
+            lost = [entry for entry in entries if self._find(entry.name) is entry]
+            self.lost += len(lost)
+            self.settle(lost)
+        if lost:
+            text = "kept invalidations in %r are lost, since the sidecar refused them (%s): %d"
+            log.warning(text, lost[0].name.namespace, refusal, len(lost))
+
     def hold(self, entries: Iterable[Entry], reconnects: int) -> None:
         """Takes the count of reconnects from before the entries were sent."""
         with self._lock:
@@ -128,7 +142,7 @@ class Backlog:
     def after_fork(self) -> None:
         """A thread may have been halfway through a change, but every change adds first."""
         self._lock = threading.RLock()
-        self.unsent, self.held = self.held | self.unsent, {}
+        self.unsent, self.held, self.lost = self.held | self.unsent, {}, 0
         self._bytes = {False: 0, True: 0}
         for name in self.unsent:
             self._bytes[name.copies_only] += name.weight
@@ -171,5 +185,6 @@ def request_of(entries: list[Entry]) -> pb.InvalidateRequest:
         tags=[name.text for name in names if name.kind == "tag"],
         all=any(name.kind == "all" for name in names),
         copies_only=names[0].copies_only,
+        skip_invalid=True,
         min_versions={e.name.text: e.min_version for e in entries if e.min_version},
     )

@@ -1,4 +1,4 @@
-"""What Client and AsyncClient share: their settings."""
+"""What Client and AsyncClient share: their settings and their counts."""
 
 import os
 from collections.abc import Callable
@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, ClassVar
 from weakref import WeakKeyDictionary
 
 from pannier.errors import PannierError
+from pannier.health import NEEDS_ANSWER
 from pannier.io import forks
 from pannier.io.runtime import Runtime, Target, parse_address
 from pannier.link import LAST_TRY_SECONDS, Resender, SidecarLink, resender_of
 from pannier.near import NearCache
 from pannier.off import OFF, turned_off
+from pannier.values import Stats
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -44,7 +46,8 @@ class BaseClient:
         With `off` the client caches nothing, and needs no sidecar.
         timeout: for each request to the sidecar.
         load_timeout: how long `get_or_load` waits for another caller's load.
-        connect_wait: how long calls wait for a sidecar that is starting.
+        connect_wait: how long calls wait for a sidecar that is starting. For one that is
+        restarting they wait half of that, or an eighth if they can fall back.
         near_cache_bytes: the near cache's bound; 0 turns it off.
         token, tls: for a `host:port` that asks for them. The token defaults to $PANNIER_TOKEN.
         """
@@ -73,9 +76,27 @@ class BaseClient:
     def near_cache_used_bytes(self) -> int:
         return self._link.near.used_bytes
 
+    def stats(self) -> Stats:
+        """The client's counts, for your own metrics. It asks the sidecar nothing."""
+        forks.notice()
+        link = self._link
+        counts, backlog, is_on = link.counts, link.resender.backlog, link.address.lower() != OFF
+        return Stats(
+            near_hits=link.near.hits,
+            sidecar_hits=counts.sidecar_hits,
+            loads=counts.loads,
+            # A client that is off loads as if its sidecar were away, which is no failure.
+            fallbacks=counts.fallbacks if is_on else 0,
+            errors=counts.errors if is_on else 0,
+            too_large=counts.too_large,
+            lost_invalidations=backlog.lost,
+            kept_invalidations=len(backlog),
+            connected=is_on and link.health.is_connected,
+        )
+
     async def _moment(self, *, timeout: float | None = None) -> int:
         """The present moment. Take it before reading a value, and pass it to `set` as `as_of`."""
-        return await self._link.clock.now(timeout)
+        return await self._link.clock.now(timeout, NEEDS_ANSWER)
 
     async def _close(self) -> None:
         """Closes the connections and empties the near cache. A later call connects again.
@@ -87,9 +108,10 @@ class BaseClient:
         try:
             if link.resender.backlog.unsent:
                 with suppress(PannierError):
-                    await link.resender.send(link, monotonic() + LAST_TRY_SECONDS)
+                    await link.resender.send(link, monotonic() + LAST_TRY_SECONDS, NEEDS_ANSWER)
         finally:
             link.clock.stop_asking()
+            link.health.forget_trouble()
             link.near.clear()
             try:
                 await link.report_near_hits()

@@ -30,6 +30,7 @@ class Namespace(BaseNamespace[T]):
     get_or_load = blocking(BaseNamespace[T]._get_or_load)
     get_or_load_many = blocking(BaseNamespace[T]._get_or_load_many)
     set = blocking(BaseNamespace[T]._set)
+    set_many = blocking(BaseNamespace[T]._set_many)
     add = blocking(BaseNamespace[T]._add)
     increment = blocking(BaseNamespace[T]._increment)
     touch = blocking(BaseNamespace[T]._touch)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # The gRPC status codes that the client tells from their neighbours.
-NOT_FOUND, UNAUTHENTICATED = 5, 16
+INVALID_ARGUMENT, NOT_FOUND, UNIMPLEMENTED, UNAUTHENTICATED = 3, 5, 12, 16
 
 
 class PannierError(Exception):
@@ -41,7 +41,7 @@ class CodecError(PannierError):
 
 
 class PartialResult(PannierError):
-    """Some keys of a batch failed. `found` has the others' values."""
+    """Some keys of a batch failed. `found` has the others' values, or their results."""
 
     def __init__(self, found: dict[str, Any], failures: Mapping[str, PannierError]) -> None:
         super().__init__(found, failures)
@@ -54,7 +54,7 @@ class PartialResult(PannierError):
 
 
 _BY_STATUS: dict[int, type[PannierError]] = {
-    3: InvalidRequest,  # INVALID_ARGUMENT
+    INVALID_ARGUMENT: InvalidRequest,
     4: DeadlineExceeded,
     NOT_FOUND: InvalidRequest,  # of a namespace
     7: InvalidRequest,  # PERMISSION_DENIED, by the origin

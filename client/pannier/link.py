@@ -4,29 +4,33 @@ A call first sends the invalidations that were kept, and those are sent by calls
 the Resender stand together here.
 """
 
-import _thread
 import atexit
 import logging
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
+from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any, Literal, TypeAlias, overload
 from weakref import WeakSet, WeakValueDictionary
 
 from pannier.backlog import Backlog, Entry, request_of
 from pannier.errors import (
-    NOT_FOUND,
+    INVALID_ARGUMENT,
     UNAUTHENTICATED,
+    DeadlineExceeded,
     InvalidRequest,
     PannierError,
     Unavailable,
     Unreachable,
 )
 from pannier.fallback import LocalLoads
+from pannier.health import HOUSEKEEPING, NEEDS_ANSWER, Caller, Counts, Health
 from pannier.io import forks
 from pannier.io.http2 import Broken, Refused
 from pannier.io.runtime import NotConnected, Runtime, Target, Undo, finish
@@ -52,7 +56,7 @@ MAX_BYTES_PER_CHARACTER = 4
 # These calls neither read nor store a value, so they need not wait for kept invalidations.
 _IN_ANY_ORDER = ("Describe", "Invalidate", "RenewLeases")
 # Any other call does no harm if it is carried out twice.
-_AT_MOST_ONCE = ("Set", "Add", "Increment", "Touch", "Delete")
+_AT_MOST_ONCE = ("Set", "SetMany", "Add", "Increment", "Touch", "Delete")
 
 BEFORE_EVERYTHING = 1
 # A sidecar that is away must not slow the database's work: a transaction waits this long for its
@@ -106,65 +110,122 @@ class SidecarLink:
         self.clock = Clock(self)
         self.description: pb.DescribeResponse | None = None
         """None until the sidecar is asked, after each new connection."""
-        self._away_since: float | None = None
+        self.health = Health(address, runtime.target, self.timeout, self._connect_wait)
+        self.undecodable_in: set[str] = set()
+        """The namespaces whose values have been warned of."""
+        self._reset_counts()
         self._backlog = resender.backlog
         resender.links.add(self)
 
     @overload
     async def call(  # type: ignore[overload-overlap]
-        self, method: Literal["Get"], request: bytes, timeout: float | None, undo: Undo = None
+        self,
+        method: Literal["Get"],
+        request: bytes,
+        timeout: float | None,
+        caller: Caller = NEEDS_ANSWER,
+        undo: Undo = None,
     ) -> pb.GetResponse: ...
     @overload
+    async def call(  # type: ignore[overload-overlap]
+        self,
+        method: Literal["GetMany"],
+        request: bytes,
+        timeout: float | None,
+        caller: Caller = NEEDS_ANSWER,
+        undo: Undo = None,
+    ) -> list[pb.GetResponse]: ...
+    @overload
     async def call(
-        self, method: str, request: bytes, timeout: float | None, undo: Undo = None
+        self,
+        method: str,
+        request: bytes,
+        timeout: float | None,
+        caller: Caller = NEEDS_ANSWER,
+        undo: Undo = None,
     ) -> bytes: ...
     async def call(
-        self, method: str, request: bytes, timeout: float | None, undo: Undo = None
+        self,
+        method: str,
+        request: bytes,
+        timeout: float | None,
+        caller: Caller = NEEDS_ANSWER,
+        undo: Undo = None,
     ) -> Any:
         left = timeout = self.timeout if timeout is None else timeout
-        began_at = monotonic()
-        failures = 0
-        while True:
-            forks.notice()
-            if self._backlog.unsent and method not in _IN_ANY_ORDER:
-                await self.resender.send(self, began_at + timeout)
-                left = time_until(began_at + timeout)
-            try:
-                reply = await self.runtime.call(method, request, left, undo)
-            except (NotConnected, Broken) as error:
-                if method in _AT_MOST_ONCE and type(error) is Broken:
-                    raise self._unreachable(error) from None
-                failures += isinstance(error, Broken)
-                await self._recover(error, failures, began_at + timeout)
-                left = time_until(began_at + timeout)
-            else:
-                self._away_since = None
-                return reply
+        health, began_at, failures = self.health, monotonic(), 0
+        watch = partial(health.watch, began_at) if caller.waits_for_load else None
+        try:
+            while True:
+                forks.notice()
+                if not health.is_well:
+                    health.refuse_if_frozen()
+                if self._backlog.unsent and method not in _IN_ANY_ORDER:
+                    await self.resender.send(self, began_at + timeout, caller)
+                    left = time_until(began_at + timeout)
+                try:
+                    reply = await self.runtime.call(method, request, left, undo, watch)
+                except (NotConnected, Broken) as error:
+                    if method in _AT_MOST_ONCE and type(error) is Broken:
+                        health.note_away(monotonic(), caller)
+                        raise health.unreachable(error) from None
+                    failures += isinstance(error, Broken)
+                    await self._recover(error, failures, began_at + timeout, caller)
+                    left = time_until(began_at + timeout)
+                except PannierError as error:
+                    if error.status is not None:
+                        health.note_answer()
+                    elif isinstance(error, DeadlineExceeded):
+                        health.note_timeout()
+                    raise
+                else:
+                    if not health.is_well:
+                        health.note_answer()
+                    return reply
+        except PannierError:
+            self.counts.errors += caller.counts_errors
+            raise
 
     async def stream(
+        self, method: str, request: bytes, timeout: float | None
+    ) -> AsyncGenerator[bytes]:
+        try:
+            async with aclosing(self._stream(method, request, timeout)) as messages:
+                async for message in messages:
+                    yield message
+        except PannierError:
+            # A Watch is opened again and again, and its caller sees no error.
+            self.counts.errors += method != "Watch"
+            raise
+
+    async def _stream(
         self, method: str, request: bytes, timeout: float | None
     ) -> AsyncGenerator[bytes]:
         deadline, failures = monotonic() + self.timeout, 0
         while True:
             forks.notice()
+            self.health.refuse_if_frozen()
             if self._backlog.unsent and method == "Prewarm":
-                await self.resender.send(self, deadline)
+                await self.resender.send(self, deadline, NEEDS_ANSWER)
             try:
                 async with aclosing(self.runtime.stream(method, request, timeout)) as messages:
                     async for message in messages:
-                        self._away_since = None
+                        self.health.note_answer()
                         yield message
                 return
             except (NotConnected, Refused) as error:
                 failures += isinstance(error, Broken)
-                await self._recover(error, failures, deadline)
+                await self._recover(error, failures, deadline, NEEDS_ANSWER)
             except Broken as error:
-                raise self._unreachable(error) from None
+                raise self.health.unreachable(error) from None
 
-    async def describe(self, timeout: float | None) -> pb.DescribeResponse:
-        if (description := self.description) is None:
+    async def describe(
+        self, timeout: float | None, caller: Caller = NEEDS_ANSWER, *, anew: bool = False
+    ) -> pb.DescribeResponse:
+        if (description := self.description) is None or anew:
             deadline = monotonic() + (self.timeout if timeout is None else timeout)
-            description = pb.DescribeResponse.FromString(await self.call("Describe", b"", timeout))
+            reply = await self.call("Describe", b"", timeout, caller)
+            description = pb.DescribeResponse.FromString(reply)
             if not self._has_stamps_of(file := description.stamp_file):
                 stamps = await map_stamps(file, deadline, self.runtime.sleep)
                 # Another call may have mapped them meanwhile, and kept copies.
@@ -185,21 +246,36 @@ class SidecarLink:
         self.runtime.after_fork()
         self.near.after_fork()
         self.local_loads.forget()
+        self.health.forget_trouble()
+        self._reset_counts()
+
+    def _reset_counts(self) -> None:
+        self.counts = Counts()
+        self.warn_of_size_at: dict[str, float] = {}
+        """When each namespace may next warn of a value that is too large."""
+        self.near.reset_hits()
 
     def _has_stamps_of(self, file: pb.StampFile) -> bool:
         return (stamps := self.stamps) is not None and stamps[ID_WORD] == file.id
 
-    async def _recover(self, error: Exception, failures: int, deadline: float) -> None:
+    async def _recover(
+        self, error: Exception, failures: int, deadline: float, caller: Caller
+    ) -> None:
         """Connects, or lets the next connection be tried. One failure is only an old connection."""
         # Another thread may take the new connection at once, so this is noted before it too.
         self._backlog.note_reconnect()
         if failures > 1:
-            await self._pause(error, deadline)
+            await self._pause(error, monotonic(), deadline, caller)
         while isinstance(error, NotConnected):
+            tried_at = monotonic()
+            # A waiter's deadline is for the load that it waits for.
+            left = min(deadline - tried_at, self.timeout if caller.waits_for_load else inf)
             try:
-                await self.runtime.connect(max(deadline - monotonic(), RETRY_SECONDS))
+                await self.runtime.connect(max(left, RETRY_SECONDS))
             except OSError as refusal:
-                await self._pause(refusal, deadline)
+                if isinstance(refusal, TimeoutError):  # A frozen sidecar ends no TLS handshake.
+                    self.health.note_timeout()
+                await self._pause(refusal, tried_at, deadline, caller)
             else:
                 self.description = None
                 self._backlog.note_reconnect()
@@ -207,16 +283,13 @@ class SidecarLink:
         # The other idle connections are as old as this one.
         await self.runtime.close()
 
-    async def _pause(self, error: Exception, deadline: float) -> None:
-        """Waits before the next try. Once the sidecar is away for `connect_wait`, it raises."""
-        now = monotonic()
-        self._away_since = away_since = self._away_since or now
-        if now + RETRY_SECONDS >= min(deadline, away_since + self._connect_wait):
-            raise self._unreachable(error) from None
+    async def _pause(
+        self, error: Exception, tried_at: float, deadline: float, caller: Caller
+    ) -> None:
+        """Waits before the next try. Once the sidecar has been away for too long, it raises."""
+        if monotonic() + RETRY_SECONDS >= min(deadline, self.health.note_away(tried_at, caller)):
+            raise self.health.unreachable(error) from None
         await self.runtime.sleep(RETRY_SECONDS)
-
-    def _unreachable(self, error: Exception) -> Unreachable:
-        return Unreachable(f"no sidecar answers at {self.address}: {str(error) or 'timed out'}")
 
 
 def time_until(deadline: float) -> float:
@@ -244,10 +317,11 @@ def split_sizes(sizes: Sequence[int], limits: pb.DescribeResponse) -> Iterator[s
 
     An item that is too large for any request is left alone in one, for the sidecar to refuse.
     """
+    most, room = limits.max_keys_per_call, limits.max_message_bytes - ENVELOPE_BYTES
     start = used = 0
     for index, size in enumerate(sizes):
         used += size + BYTES_PER_NAME
-        if used > limits.max_message_bytes - ENVELOPE_BYTES and index > start:
+        if index - start == most or (used > room and index > start):
             yield slice(start, index)
             start, used = index, size + BYTES_PER_NAME
     yield slice(start, None)
@@ -266,12 +340,12 @@ class Clock:
         self._may_ask = True
         _clocks[id(self)] = self
 
-    async def now(self, timeout: float | None) -> int:
+    async def now(self, timeout: float | None, caller: Caller) -> int:
         if not (moment := self._read_stamp_file()):
             if self._link.description is None:
-                moment = (await self._link.describe(timeout)).as_of
+                moment = (await self._link.describe(timeout, caller)).as_of
             else:
-                reply = await self._link.call("Describe", b"", timeout)
+                reply = await self._link.call("Describe", b"", timeout, caller)
                 moment = pb.DescribeResponse.FromString(reply).as_of
         self.note(moment)
         return moment or BEFORE_EVERYTHING
@@ -298,7 +372,7 @@ class Clock:
         if run is None or not self._may_ask or monotonic() < self._ask_again_at:
             return 0
         try:
-            return run(self.now(ASK_TIMEOUT_SECONDS))
+            return run(self.now(ASK_TIMEOUT_SECONDS, HOUSEKEEPING))
         except PannierError:
             self._ask_again_at = monotonic() + ASK_AGAIN_SECONDS
             return 0
@@ -348,10 +422,13 @@ class Resender:
             time.sleep(0.001)  # The thread gets to its own sleep, where a fork in C is safe.
         return added
 
-    async def send(self, link: SidecarLink, deadline: float, *, with_held: bool = False) -> None:
+    async def send(
+        self, link: SidecarLink, deadline: float, caller: Caller, *, with_held: bool = False
+    ) -> None:
         """Sends all that was kept before the call, and returns when the sidecar has applied it."""
+        caller = caller.uncounted
         # This also keeps a caller from taking its turn while the sidecar is away.
-        described = await link.call("Describe", b"", time_until(deadline))
+        described = await link.call("Describe", b"", time_until(deadline), caller)
         limits = pb.DescribeResponse.FromString(described)
         # If every waiting read sent the same, each would revoke the loads of those before it.
         if (other := self._sending) is not None:
@@ -362,7 +439,8 @@ class Resender:
             for entries in self.backlog.due(with_held=with_held):
                 start = 0
                 for run in split_names([entry.name.text for entry in entries], limits, copies=2):
-                    await self._send_part(link, entries[start : start + len(run)], limits, deadline)
+                    part = entries[start : start + len(run)]
+                    await self._send_part(link, part, limits, deadline, caller)
                     start += len(run)
         finally:
             if self._sending is mine:
@@ -376,28 +454,38 @@ class Resender:
         self._start_thread()
 
     async def _send_part(
-        self, link: SidecarLink, entries: list[Entry], limits: pb.DescribeResponse, deadline: float
+        self,
+        link: SidecarLink,
+        entries: list[Entry],
+        limits: pb.DescribeResponse,
+        deadline: float,
+        caller: Caller,
     ) -> None:
         request, reconnects = request_of(entries), self.backlog.reconnects
         try:
             if request.ByteSize() > limits.max_message_bytes:
                 raise InvalidRequest("a key or tag is past limits.max_message_bytes")
-            await link.call("Invalidate", request.SerializeToString(), time_until(deadline))
+            reply = await link.call(
+                "Invalidate", request.SerializeToString(), time_until(deadline), caller
+            )
         except Unreachable:
             raise
         except Unavailable:
             self.backlog.hold(entries, reconnects)
-            return
         except InvalidRequest as error:
             if error.status == UNAUTHENTICATED:
                 raise
-            if error.status != NOT_FOUND and (half := len(entries) // 2):
-                # One bad name refuses the whole request, and must not take the others with it.
-                await self._send_part(link, entries[:half], limits, deadline)
-                await self._send_part(link, entries[half:], limits, deadline)
-                return
-            log.warning("a kept invalidation in %r was refused: %s", request.namespace, error)
-        self.backlog.settle(entries)
+            if error.status == INVALID_ARGUMENT and len(entries) > 1:
+                # A 0.2.0 sidecar refuses them all for one bad name.
+                for entry in entries:
+                    await self._send_part(link, [entry], limits, deadline, caller)
+            else:
+                self.backlog.give_up(entries, error)
+        else:
+            skipped = set(pb.InvalidateResponse.FromString(reply).skipped)
+            bad = [e for e in entries if e.name.text in skipped and e.name.kind != "all"]
+            self.backlog.give_up(bad, "empty, or past limits.max_key_bytes")
+            self.backlog.settle(entries)
 
     def _start_thread(self) -> bool:
         """Starts the sending thread if one is needed, and returns whether it did."""
@@ -407,10 +495,7 @@ class Resender:
         if forks.defer_to_workers(self._start_thread):
             return False
         self._thread_pid = pid
-        try:
-            # Thread.start waits, and under gevent would run other greenlets inside a fork.
-            _thread.start_new_thread(self._run, (pid,))
-        except RuntimeError:  # The process is ending, or has too many threads.
+        if not forks.start_thread(self._run, pid):
             self._thread_pid = None
         return self._thread_pid == pid
 
@@ -424,7 +509,7 @@ class Resender:
                     repeat_at = monotonic() + REPEAT_SECONDS
                 with suppress(PannierError):
                     deadline = monotonic() + THREAD_TIMEOUT_SECONDS
-                    finish(self.send(link, deadline, with_held=with_held))
+                    finish(self.send(link, deadline, NEEDS_ANSWER, with_held=with_held))
         finally:
             if self._thread_pid == pid:
                 self._thread_pid = None
@@ -441,9 +526,11 @@ class Resender:
     def _send_at_exit(self, deadline: float) -> None:
         if self.backlog:
             with suppress(PannierError):
-                finish(self.send(self._own_link(LAST_TRY_SECONDS), deadline, with_held=True))
-        if count := len(self.backlog.unsent):
-            log.warning("exiting with invalidations that %s never got: %d", self._route[0], count)
+                link = self._own_link(LAST_TRY_SECONDS)
+                finish(self.send(link, deadline, NEEDS_ANSWER, with_held=True))
+        for namespace, count in Counter(n.namespace for n in list(self.backlog.unsent)).items():
+            text = "exiting: invalidations in %r are lost, since %s never got them: %d"
+            log.warning(text, namespace, self._route[0], count)
         left = [entry.name for entries in self.backlog.due(with_held=True) for entry in entries]
         if lost := sum(n.namespace in self.fails_exit_for and not n.copies_only for n in left):
             _fail_at_exit(

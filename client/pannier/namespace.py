@@ -1,7 +1,8 @@
 """The calls of one namespace, which take and give the caller's own values.
 
 Each is written once, as a coroutine. Namespace and AsyncNamespace give them their public names,
-and Django's Store builds on them. Read requests are in reading.py, and leases in loading.py.
+and Django's Store builds on them. Their requests are in reading.py and writing.py, and leases in
+loading.py.
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -20,12 +21,11 @@ from pannier.errors import (
     PannierError,
     PartialResult,
     Unavailable,
-    Unreachable,
     error_of,
 )
-from pannier.fallback import Values
+from pannier.health import NEEDS_ANSWER, Caller
 from pannier.link import SidecarLink, split_names
-from pannier.loading import CacheAside, Fills, Load, without
+from pannier.loading import CacheAside, Fills, Load, Lookup, without
 from pannier.reading import FAILED, FOUND, Reader, Replies, options_of, reply_of, reply_of_copy
 from pannier.transactions import View, joined, marked_among
 from pannier.v1 import cache_pb2 as pb
@@ -43,6 +43,7 @@ from pannier.values import (
     expiry_of,
     names_of,
 )
+from pannier.writing import SetResults, Writer
 
 T = TypeVar("T")
 Loaded: TypeAlias = T | Record[T] | None
@@ -52,6 +53,8 @@ BatchLoader: TypeAlias = Callable[
 ]
 
 REWATCH_SECONDS = 0.05
+# After these, a Set has surely been carried out, or surely not.
+_SETTLED = pb.SetResponse, InvalidRequest, LimitExceeded
 # Bound once, since a near hit calls it.
 _joined = joined.get
 
@@ -62,6 +65,7 @@ class BaseNamespace(Generic[T]):
         self.codec = codec
         self._link = link
         self._reader = Reader(link, name)
+        self._writer = Writer(link, name)
         self._cache_aside = CacheAside(link, name, self._reader)
         self._near_hit = self._reader.copies.hit
         self._is_raw = codec is BYTES
@@ -103,13 +107,13 @@ class BaseNamespace(Generic[T]):
             missing, options = self._reader.take_near(names_of(keys), found), b""
 
         def take(keys: Sequence[str], replies: Sequence[pb.GetResponse]) -> Replies:
-            failed = {}
+            rest = {}
             for key, reply in zip(keys, replies, strict=True):
                 if (value := reply.value) or reply.outcome == FOUND:
                     found[key] = value
-                elif reply.outcome == FAILED:
-                    failed[key] = reply
-            return failed
+                else:
+                    rest[key] = reply
+            return rest
 
         return self._decode_all(found, await self._reader.ask_all(missing, options, timeout, take))
 
@@ -133,9 +137,8 @@ class BaseNamespace(Generic[T]):
 
         def take(keys: Sequence[str], replies: Sequence[pb.GetResponse]) -> Replies:
             answers = dict(zip(keys, replies, strict=True))
-            failed = {key: reply for key, reply in answers.items() if reply.outcome == FAILED}
-            raw.update((key, reply_of(answers[key])) for key in keys if key not in failed)
-            return failed
+            raw.update((key, reply_of(r)) for key, r in answers.items() if r.outcome != FAILED)
+            return {key: reply for key, reply in answers.items() if reply.outcome != FOUND}
 
         failures = await self._reader.ask_all(
             [k for k in keys if k not in raw], options, timeout, take
@@ -154,11 +157,20 @@ class BaseNamespace(Generic[T]):
         timeout: float | None = None,
     ) -> T | None:
         """The key's value. On a miss `load(key)` runs once across the fleet; None is not found."""
-        if not (_joined() and marked_among(self.name, [key])) and (copy := self._near_hit(key)):
-            return copy.value if self._is_raw else self._decode(copy.value)  # type: ignore[return-value]
+        copy = None if _joined() and marked_among(self.name, [key]) else self._near_hit(key)
+        if copy:
+            try:
+                return copy.value if self._is_raw else self._decode(copy.value)  # type: ignore[return-value]
+            except CodecError:
+                pass  # It is replaced below.
         expiry_of(ttl)  # A wrong ttl is refused before the loader runs.
-        load_one = self._load_of(key, load, names_of(tags), ttl)
-        return self._decode(await self._cache_aside.load_one(key, load_one, timeout))
+        lookup = Lookup(self._load_of(key, load, names_of(tags), ttl), self._decode, timeout)
+        if copy:
+            lookup.values[key] = copy.value
+        await self._cache_aside.complete(lookup, [] if copy else [key])
+        if lookup.failures:
+            raise lookup.failures[key]
+        return lookup.found.get(key)
 
     async def _get_or_load_many(
         self,
@@ -172,15 +184,13 @@ class BaseNamespace(Generic[T]):
         """The keys that were found. `load(keys)` gets the misses, and leaves out what is not."""
         expiry_of(ttl)  # A wrong ttl is refused before the loader runs.
         keys = names_of(keys)
-        found: dict[str, bytes] = {}
-        failures: dict[str, PannierError] = {}
+        lookup = Lookup(self._batch_load_of(load, names_of(tags), ttl), self._decode, timeout)
         marked = marked_among(self.name, keys) if _joined() else []
-        if missing := marked + self._reader.take_near(without(keys, marked), found):
-            values: Values = {}
-            load_many = self._batch_load_of(load, names_of(tags), ttl)
-            failures = await self._cache_aside.load_many(missing, load_many, values, timeout)
-            found.update((key, value) for key, value in values.items() if value is not None)
-        return self._decode_all(found, failures)
+        missing = marked + self._reader.take_near(without(keys, marked), lookup.values)
+        await self._cache_aside.complete(lookup, missing)
+        if lookup.failures:
+            raise PartialResult(lookup.found, lookup.failures)
+        return lookup.found
 
     def _load_of(self, key: str, load: Loader[T], tags: list[str], ttl: Ttl) -> Load:
         """Wraps a caller's loader of one key, so that its result is encoded."""
@@ -225,40 +235,96 @@ class BaseNamespace(Generic[T]):
         and it does not wait for a transaction.
         exact_ttl: no jitter, early refresh or stale reply. `authoritative` implies it.
         """
-        record = self._encode(Record(value, names_of(tags), ttl, version))
-        record.exact_ttl = exact_ttl
-        request = pb.SetRequest(
-            namespace=self.name,
-            key=checked_name(key),
-            record=record,
-            as_of=as_of,
-            authoritative=authoritative,
-        )
-        if authoritative:
-            reply = pb.SetResponse.FromString(await self._change("Set", request, timeout))
-            return SetResult(reply.applied, reply.consistency_token)
-        view = View()
-        request.record.no_store = is_dirty = view.is_dirty
-        request.as_of = min(filter(None, (as_of, view.as_of(self._link.address))), default=0)
-        # A transaction gives its moment to readers and writers alike.
-        request.from_writer = is_dirty or not as_of
-        reply = pb.SetResponse.FromString(await self._change("Set", request, timeout))
-        if is_dirty:
-            # Until the commit, another reader can cache the value that this one was to replace.
-            view.defer(Deferred(self, (key,), copies_only=True))
-        return SetResult(reply.applied and not is_dirty, reply.consistency_token)
+        records = {checked_name(key): self._encode(Record(value, names_of(tags), ttl, version))}
+        result = (await self._write(records, as_of, authoritative, exact_ttl, timeout))[key]
+        if isinstance(result, PannierError):
+            raise result
+        return result
 
-    async def _change(self, method: str, request: pb.SetRequest, timeout: float | None) -> bytes:
-        """Sends a Set. If a writer's gets no answer, its key may hold an old copy."""
-        self._link.local_loads.forget()
+    async def _set_many(
+        self,
+        values: Mapping[str, T | Record[T]],
+        *,
+        tags: Iterable[str] = (),
+        ttl: Ttl = None,
+        as_of: int = 0,
+        authoritative: bool = False,
+        exact_ttl: bool = False,
+        timeout: float | None = None,
+    ) -> dict[str, SetResult]:
+        """Writes keys in one call, each as `set` would. If any fails, PartialResult has the rest.
+
+        A Record gives its key more tags, or its own `ttl` or `version`.
+        """
+        tags, records = names_of(tags), {}
+        failures: dict[str, PannierError] = {}
+        for key, value in values.items():
+            try:
+                records[checked_name(key)] = self._encode(_record_of(value, tags, ttl))
+            except CodecError as error:
+                failures[key] = error
+        written = {}
+        for key, result in (
+            await self._write(records, as_of, authoritative, exact_ttl, timeout)
+        ).items():
+            if isinstance(result, PannierError):
+                failures[key] = result
+            else:
+                written[key] = result
+        if failures:
+            raise PartialResult(written, failures)
+        return written
+
+    async def _write(
+        self,
+        records: dict[str, pb.CacheRecord],
+        as_of: int,
+        authoritative: bool,
+        exact_ttl: bool,
+        timeout: float | None,
+    ) -> dict[str, SetResult | PannierError]:
+        """Sets records, as the caller's transaction allows."""
+        view, is_dirty, from_writer = View(), False, False
+        if not authoritative:
+            is_dirty = view.is_dirty
+            # A transaction gives its moment to readers and writers alike.
+            from_writer = is_dirty or not as_of
+            as_of = min(filter(None, (as_of, view.as_of(self._link.address))), default=0)
+        for record in records.values():
+            record.exact_ttl = exact_ttl
+            record.no_store |= is_dirty
+        sets = [
+            pb.SetRequest(
+                key=key,
+                record=record,
+                as_of=as_of,
+                authoritative=authoritative,
+                from_writer=from_writer,
+            )
+            for key, record in records.items()
+        ]
+        replies: SetResults = {}
         try:
-            return await self._link.call(method, request.SerializeToString(), timeout)
-        except (InvalidRequest, LimitExceeded):
+            await self._writer.send_sets(sets, replies, timeout, NEEDS_ANSWER)
+        except (InvalidRequest, LimitExceeded) as refusal:
+            replies = dict.fromkeys(records, refusal) | replies
             raise
-        except BaseException:
-            if request.from_writer or not request.as_of:
-                self._invalidate_later(request.key, copies_only=True)
-            raise
+        finally:
+            # A writer's Set that may not have been carried out can leave an old copy.
+            in_doubt = [key for key in records if not isinstance(replies.get(key), _SETTLED)]
+            if in_doubt and (from_writer or not as_of):
+                self._invalidate_later(in_doubt, copies_only=True)
+            if is_dirty and (
+                sent := [k for k, r in replies.items() if isinstance(r, pb.SetResponse)]
+            ):
+                # Until the commit, another reader can cache the value that this one was to replace.
+                view.defer(Deferred(self, tuple(sent), copies_only=True))
+        return {
+            key: reply
+            if isinstance(reply, PannierError)
+            else SetResult(reply.applied and not is_dirty, reply.consistency_token)
+            for key, reply in replies.items()
+        }
 
     # Atomic calls, for a namespace with no origin.
 
@@ -274,7 +340,10 @@ class BaseNamespace(Generic[T]):
         """Stores the value only if the key is absent, and says whether it did."""
         record = self._encode(Record(value, names_of(tags), ttl))
         request = pb.AddRequest(namespace=self.name, key=checked_name(key), record=record)
-        return pb.AddResponse.FromString(await self._once("Add", request, timeout)).added
+        try:
+            return pb.AddResponse.FromString(await self._once("Add", request, timeout)).added
+        except LimitExceeded as error:
+            raise await self._writer.too_large.explain(error, request, timeout) from None
 
     async def _increment(
         self,
@@ -311,14 +380,16 @@ class BaseNamespace(Generic[T]):
         request = pb.DeleteRequest(namespace=self.name, key=checked_name(key))
         return pb.DeleteResponse.FromString(await self._once("Delete", request, timeout)).existed
 
-    async def _once(self, method: str, request: Message, timeout: float | None) -> bytes:
+    async def _once(
+        self, method: str, request: Message, timeout: float | None, caller: Caller = NEEDS_ANSWER
+    ) -> bytes:
         """Sends a call that changes one key atomically across the fleet.
 
         It takes effect at once, also inside a database transaction. It is never sent twice:
         after Unavailable or DeadlineExceeded, it was carried out once or not at all.
         """
         self._link.local_loads.forget()
-        return await self._link.call(method, request.SerializeToString(), timeout)
+        return await self._link.call(method, request.SerializeToString(), timeout, caller)
 
     # Invalidations. The link's Resender keeps one that does not get through.
 
@@ -363,12 +434,14 @@ class BaseNamespace(Generic[T]):
         request = pb.InvalidateRequest(namespace=self.name, keys=keys, all=all, copies_only=True)
         await self._send_or_keep(request, timeout)
 
-    async def _send_or_keep(self, request: pb.InvalidateRequest, timeout: float | None) -> Receipt:
+    async def _send_or_keep(
+        self, request: pb.InvalidateRequest, timeout: float | None, caller: Caller = NEEDS_ANSWER
+    ) -> Receipt:
         self._link.local_loads.forget()
         resender = self._link.resender
         reconnects = resender.backlog.reconnects
         try:
-            answer = await self._send_in_parts(request, timeout)
+            answer = await self._writer.send_invalidation(request, timeout, caller)
         except InvalidRequest:
             raise
         except BaseException as error:
@@ -387,27 +460,11 @@ class BaseNamespace(Generic[T]):
             tuple(reply.unconfirmed_regions),
         )
 
-    def _invalidate_later(self, key: str, *, copies_only: bool) -> None:
-        self._keep(pb.InvalidateRequest(namespace=self.name, keys=[key], copies_only=copies_only))
+    def _invalidate_later(self, keys: list[str], *, copies_only: bool) -> None:
+        self._keep(pb.InvalidateRequest(namespace=self.name, keys=keys, copies_only=copies_only))
 
     def _keep(self, request: pb.InvalidateRequest) -> tuple[list[Entry], bool]:
         return self._link.resender.keep(self._link, request)
-
-    async def _send_in_parts(self, whole: pb.InvalidateRequest, timeout: float | None) -> bytes:
-        parts, unrecorded = [whole], None
-        if len(whole.keys) + len(whole.tags) > 1:
-            parts = _split(whole, await self._link.describe(timeout))
-        for part in parts:
-            try:
-                answer = await self._link.call("Invalidate", part.SerializeToString(), timeout)
-            except Unreachable:
-                raise
-            except Unavailable as error:
-                # Without Redis each part still holds on this pod and is retried, so send them all.
-                unrecorded = error
-        if unrecorded is not None:
-            raise unrecorded
-        return answer
 
     # Streams.
 
@@ -475,15 +532,13 @@ class BaseNamespace(Generic[T]):
         )
 
     def _fill_of(self, loaded: Any, tags: Iterable[str], ttl: Ttl) -> pb.FillRequest:
-        record = loaded if isinstance(loaded, Record) else Record(loaded)
-        all_tags = names_of([*tags, *names_of(record.tags)])
+        record = _record_of(loaded, tags, ttl)
         if record.value is not None:
-            record = record._replace(tags=all_tags, ttl=ttl if record.ttl is None else record.ttl)
             return pb.FillRequest(record=self._encode(record))
-        if loaded is None and not all_tags:
+        if loaded is None and not record.tags:
             # Nobody has said which tags concern the key, so any tag must end its "not found".
             return pb.FillRequest(not_found=True)
-        return pb.FillRequest(absent=pb.Absence(tags=all_tags, no_store=record.no_store))
+        return pb.FillRequest(absent=pb.Absence(tags=record.tags, no_store=record.no_store))
 
     def _decode_reply(self, reply: Reply[bytes]) -> Reply[T]:
         if reply.value is None:
@@ -507,6 +562,14 @@ class BaseNamespace(Generic[T]):
         return _decode_each(found, self._decode, failures)
 
 
+def _record_of(value: Any, tags: Iterable[str], ttl: Ttl) -> Record[Any]:
+    """A value or a Record, with the call's tags, and the call's `ttl` unless it has its own."""
+    if not isinstance(value, Record):
+        return Record(value, names_of(tags), ttl)
+    all_tags = names_of([*tags, *names_of(value.tags)])
+    return value._replace(tags=all_tags, ttl=ttl if value.ttl is None else value.ttl)
+
+
 def _decode_each(
     raw: dict[str, Any], decode: Callable[[Any], Any], failures: dict[str, PannierError]
 ) -> dict[str, Any]:
@@ -519,19 +582,3 @@ def _decode_each(
     if failures:
         raise PartialResult(decoded, failures)
     return decoded
-
-
-def _split(whole: pb.InvalidateRequest, limits: pb.DescribeResponse) -> list[pb.InvalidateRequest]:
-    keys_left, versions, parts = len(whole.keys), whole.min_versions, []
-    for names in split_names([*whole.keys, *whole.tags], limits, copies=2 if versions else 1):
-        keys, tags = names[:keys_left], names[keys_left:]
-        keys_left -= len(keys)
-        part = pb.InvalidateRequest(
-            namespace=whole.namespace, keys=keys, tags=tags, copies_only=whole.copies_only
-        )
-        if versions:
-            part.min_versions.update({key: versions[key] for key in keys if key in versions})
-        parts.append(part)
-    # The log is applied in order, so confirming the last part confirms them all.
-    parts[-1].all, parts[-1].wait_for_fleet = whole.all, whole.wait_for_fleet
-    return parts

@@ -59,10 +59,12 @@ class Copy:
 class NamespaceCopies:
     """One namespace's copies."""
 
-    __slots__ = ("__weakref__", "by_key", "dropped_hits", "expired_at")
+    __slots__ = ("__weakref__", "by_key", "dropped_hits", "expired_at", "hits")
 
     def __init__(self) -> None:
         self.by_key: dict[str, Copy] = {}
+        self.hits = 0
+        """All of them, reported or not."""
         self.dropped_hits = 0
         """The unreported hits of copies that are gone. The namespace's next read reports them."""
         self.expired_at = 0.0
@@ -78,8 +80,15 @@ class NamespaceCopies:
             and monotonic() < copy.until
         ):
             copy.hits += 1
+            self.hits += 1
             return copy
         return None
+
+    def discard(self, keys: Iterable[str]) -> None:
+        """Ends these keys' copies. No stamp does so when a load replaces a value."""
+        for key in keys:
+            if copy := self.by_key.get(key):
+                copy.until = 0
 
     def take_hits(self, key: str) -> int:
         if (copy := self.by_key.get(key)) is None:
@@ -103,6 +112,14 @@ class NearCache:
         self._by_age: OrderedDict[tuple[NamespaceCopies, str], Copy] = OrderedDict()
         # The garbage collector may end a forgotten call, and so run `expire`, inside this lock.
         self._lock = threading.RLock()
+
+    @property
+    def hits(self) -> int:
+        return sum(copies.hits for copies in list(self._namespaces.values()))
+
+    def reset_hits(self) -> None:
+        for copies in list(self._namespaces.values()):
+            copies.hits = 0
 
     def copies_of(self, namespace: str) -> NamespaceCopies:
         return self._namespaces.get(namespace) or self._namespaces.setdefault(
@@ -145,9 +162,7 @@ class NearCache:
         copies = self.copies_of(namespace)
         with self._lock:
             copies.expired_at = monotonic()
-            for key in list(copies.by_key) if keys is None else keys:
-                if copy := copies.by_key.get(key):
-                    copy.until = 0
+            copies.discard(list(copies.by_key) if keys is None else keys)
 
     def clear(self) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from pannier.errors import Unreachable
-from pannier.io.runtime import Runtime, Undo
+from pannier.io.runtime import Runtime, Undo, Watch
 from pannier.link import BEFORE_EVERYTHING
 from pannier.v1 import cache_pb2 as pb
 
@@ -25,7 +25,14 @@ def turned_off(runtime: type[Runtime]) -> type[Runtime]:
     """The runtime, which still waits in its own way, with no sidecar behind it."""
 
     class Off(runtime):  # type: ignore[valid-type,misc]
-        async def call(self, method: str, request: bytes, timeout: float, undo: Undo = None) -> Any:
+        async def call(
+            self,
+            method: str,
+            request: bytes,
+            timeout: float,
+            undo: Undo = None,
+            watch: Watch = None,
+        ) -> Any:
             return _answer(method, request)
 
         async def stream(
@@ -48,7 +55,10 @@ def _answer(method: str, request: bytes) -> Any:
             return _MISS
         case "GetMany":
             _refuse_lease(asked := pb.GetManyRequest.FromString(request))
-            return pb.GetManyResponse(results=[_MISS] * len(asked.keys)).SerializeToString()
+            return [_MISS] * len(asked.keys)
+        case "SetMany":
+            count = len(pb.SetManyRequest.FromString(request).sets)
+            return pb.SetManyResponse(results=[pb.SetResponse()] * count).SerializeToString()
         case "Add":
             return pb.AddResponse(added=True).SerializeToString()
         case "Increment":

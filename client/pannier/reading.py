@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import Any
 
 from pannier.errors import PannierError, error_of
+from pannier.health import NEEDS_ANSWER, Caller
 from pannier.io.runtime import Undo
 from pannier.link import SidecarLink, split_names
 from pannier.near import Copy
@@ -13,6 +15,7 @@ from pannier.values import Miss, Outcome, Reply, Tier, WhenLoading, checked_name
 Replies = dict[str, pb.GetResponse]
 
 FOUND, FAILED = pb.OUTCOME_FOUND, pb.OUTCOME_FAILED
+ANSWERED = FOUND, pb.OUTCOME_NOT_FOUND
 _OUTCOMES: dict[int, Outcome] = {
     pb.OUTCOME_FOUND: "found",
     pb.OUTCOME_NOT_FOUND: "not_found",
@@ -68,7 +71,7 @@ class Reader:
         self._name = name
         self._named = pb.GetRequest(namespace=name).SerializeToString()
 
-    def take_near(self, keys: list[str], found: dict[str, bytes]) -> list[str]:
+    def take_near(self, keys: list[str], found: dict[str, Any]) -> list[str]:
         """Puts the near cache's values into `found`, and returns the keys that it cannot answer."""
         if not self.copies.by_key:
             return keys
@@ -81,7 +84,12 @@ class Reader:
         return missing
 
     async def ask_one(
-        self, key: str, options: bytes, timeout: float | None, undo: Undo = None
+        self,
+        key: str,
+        options: bytes,
+        timeout: float | None,
+        caller: Caller = NEEDS_ANSWER,
+        undo: Undo = None,
     ) -> pb.GetResponse:
         link, near = self._link, self._link.near
         if len(encoded := str.encode(checked_name(key))) < len(_KEY_HEADERS):
@@ -89,22 +97,30 @@ class Reader:
         else:
             request = self._named + pb.GetRequest(key=key).SerializeToString() + options
         if link.description is None and near.max_bytes:
-            await link.describe(timeout if timeout is None else min(timeout, link.timeout))
+            await link.describe(timeout if timeout is None else min(timeout, link.timeout), caller)
         if not near.is_on:
-            return await link.call("Get", request, timeout, undo)
-        request += _WANT_REUSE
-        if (hits := self.copies.take_hits(key)) or self.copies.dropped_hits:
-            others = self.copies.take_dropped_hits()
-            request += pb.GetRequest(near_hits=hits, other_near_hits=others).SerializeToString()
-        sent_at = monotonic()
-        reply = await link.call("Get", request, timeout, undo)
-        near.keep(self.copies, key, reply, sent_at)
+            reply = await link.call("Get", request, timeout, caller, undo)
+        else:
+            request += _WANT_REUSE
+            if (hits := self.copies.take_hits(key)) or self.copies.dropped_hits:
+                others = self.copies.take_dropped_hits()
+                request += pb.GetRequest(near_hits=hits, other_near_hits=others).SerializeToString()
+            sent_at = monotonic()
+            reply = await link.call("Get", request, timeout, caller, undo)
+            near.keep(self.copies, key, reply, sent_at)
+        if reply.outcome in ANSWERED:
+            link.counts.sidecar_hits += 1
         return reply
 
     async def ask_many(
-        self, keys: Sequence[str], options: bytes, timeout: float | None, undo: Undo = None
+        self,
+        keys: Sequence[str],
+        options: bytes,
+        timeout: float | None,
+        caller: Caller = NEEDS_ANSWER,
+        undo: Undo = None,
     ) -> Sequence[pb.GetResponse]:
-        """Asks for keys that fit one request."""
+        """Asks for keys that fit one request. The caller counts the hits."""
         link, near = self._link, self._link.near
         request = pb.GetManyRequest(namespace=self._name, keys=keys)
         if near.is_on:
@@ -112,8 +128,8 @@ class Reader:
             request.near_hits.extend(map(self.copies.take_hits, keys))
             request.other_near_hits = self.copies.take_dropped_hits()
         sent_at = monotonic()
-        asking = link.call("GetMany", request.SerializeToString() + options, timeout, undo)
-        replies = pb.GetManyResponse.FromString(await asking).results[:]
+        message = request.SerializeToString() + options
+        replies = await link.call("GetMany", message, timeout, caller, undo)
         if near.is_on:
             for key, reply in zip(keys, replies, strict=True):
                 near.keep(self.copies, key, reply, sent_at)
@@ -125,16 +141,22 @@ class Reader:
         options: bytes,
         timeout: float | None,
         take: Callable[[Sequence[str], Sequence[pb.GetResponse]], Replies],
+        caller: Caller = NEEDS_ANSWER,
     ) -> dict[str, PannierError]:
         """Asks for any number of keys, and returns the failures.
 
-        `take` gets each request's keys and replies, and returns the replies that failed.
+        `take` gets each request's keys and replies, and returns the replies that have no value.
         """
         failures: dict[str, PannierError] = {}
-        for batch in split_names(keys, await self._link.describe(timeout)) if keys else ():
+        for batch in split_names(keys, await self._link.describe(timeout, caller)) if keys else ():
             while batch:
-                failed = take(batch, await self.ask_many(batch, options, timeout))
+                rest = take(batch, await self.ask_many(batch, options, timeout, caller))
+                hits = len(batch) - sum(reply.outcome not in ANSWERED for reply in rest.values())
+                self._link.counts.sidecar_hits += hits
+                failed = {key: reply for key, reply in rest.items() if reply.outcome == FAILED}
                 batch = sort_failures(failed, len(batch), failures)
+        if failures:
+            self._link.counts.errors += 1
         return failures
 
 

@@ -162,7 +162,7 @@ def _daemon_command() -> list[str]:
         return [sys.executable, "-m", "pannier_sidecar"]
     if command := shutil.which("pannier"):
         return [command]
-    raise RuntimeError("pannier.testing needs the daemon: install `pannier`")
+    raise RuntimeError("pannier.testing needs the daemon: see Pannier's docs/installing.md")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -92,6 +92,27 @@ class Change(NamedTuple):
     """Invalidations may have been missed: drop every copy."""
 
 
+class Stats(NamedTuple):
+    """What a client has done in this process. All but the last two only grow."""
+
+    near_hits: int
+    sidecar_hits: int
+    """Keys that the sidecar answered, with a value or "not found"."""
+    loads: int
+    """Keys for which a loader ran."""
+    fallbacks: int
+    """Keys that were loaded, or taken for misses, because the sidecar was away."""
+    errors: int
+    """Calls that the sidecar failed or did not answer, whether or not they fell back."""
+    too_large: int
+    """Values that were not cached because they are past `max_value_bytes`."""
+    lost_invalidations: int
+    """Keys and tags that were given up. This and the next are of all the sidecar's clients."""
+    kept_invalidations: int
+    connected: bool
+    """Whether the sidecar was there when it was last needed, and is not frozen."""
+
+
 class TaggedKey(str):
     """A key whose cached value counts only if it has this tag."""
 

@@ -31,7 +31,7 @@ func main() {
 	}
 	show()
 	show()
-	if err := profiles.Delete(ctx, "ada"); err != nil {
+	if _, err := profiles.Invalidate(ctx, pannier.Invalidation{Keys: []string{"ada"}}); err != nil {
 		log.Print(err) // The client keeps it, and sends it when the sidecar is back.
 	}
 	show()

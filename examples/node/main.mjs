@@ -2,7 +2,8 @@
 // Install the package as docs/node.md says, and run this file from that project.
 import { Client, codecs } from "pannier-client";
 
-const profiles = new Client().namespace("profiles", codecs.text);
+const client = new Client();
+const profiles = client.namespace("profiles", codecs.text);
 
 let loads = 0;
 const load = async (key) => `${key}, load ${++loads}`;
@@ -12,3 +13,4 @@ console.log(await profiles.getOrLoad("ada", load));
 // If this fails, the client keeps it, and sends it when the sidecar is back.
 await profiles.invalidate("ada").catch((error) => console.error(error.message));
 console.log(await profiles.getOrLoad("ada", load));
+console.log(`${client.stats().loads} of 3 reads ran the loader`);

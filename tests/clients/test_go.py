@@ -1,8 +1,9 @@
 import asyncio
 import os
 import re
-import shutil
 import subprocess
+
+import pytest
 
 from scripts.generate_go_stubs import generate
 from tests.support.go import ROOT, go
@@ -43,21 +44,29 @@ async def test_the_packages_own_tests_pass(world, tmp_path):
     assert near > l1 and near + l1 == 100
 
 
-async def test_a_copy_of_the_package_runs_the_manuals_snippet(world, tmp_path):
-    [snippet] = re.findall(r"```go\n(.*?)```", (ROOT / "docs" / "go.md").read_text(), re.DOTALL)
-    copy, app = shutil.copytree(PACKAGE, tmp_path / "pannier"), tmp_path / "app"
-    app.mkdir()
-    (app / "main.go").write_text(snippet)
-    # This gives the app the package's toolchain, whatever the `go` on the PATH is.
-    versions = re.findall(r"^(?:go|toolchain) .*\n", (copy / "go.mod").read_text(), re.MULTILINE)
-    (app / "go.mod").write_text("module example.com/app\n" + "".join(versions))
-    go("mod", "edit", "-replace", f"pannier={copy}", cwd=app)
-    go("mod", "tidy", cwd=app)
-    go("build", cwd=app)
-    sidecar = await world.sidecar(namespaces={"products": {}})
-    environment = os.environ | {"PANNIER_ADDRESS": sidecar.address}
-    output = await asyncio.to_thread(subprocess.check_output, app / "app", env=environment)
-    assert output == b"Walking boots\nfalse <nil>\n"
+def test_no_call_that_took_delete_for_an_invalidation_compiles(tmp_path):
+    """In 0.2.0 it was kept until it got through, and the atomic delete is not."""
+    calls = [
+        'n.Delete(ctx, "a")',
+        "n.Delete(ctx, keys[0])",
+        'n.Delete(ctx, "a", "b")',
+        "n.Delete(ctx, keys...)",
+        "n.Delete(ctx)",
+        'go n.Delete(ctx, "a")',
+        'defer n.Delete(ctx, "a")',
+        '_ = n.Delete(ctx, "a")',
+        "var _ func(context.Context, ...string) error = n.Delete",
+    ]
+    head = [
+        'package old; import ("context"; "pannier")',
+        "func _(ctx context.Context, n *pannier.Namespace[string], keys []string) {",
+        'n.Delete(ctx, pannier.Deletion{Key: "a"})',
+    ]
+    (source := tmp_path / "old.go").write_text("\n".join([*head, *calls, "}"]))
+    with pytest.raises(AssertionError) as failure:
+        go("build", "-gcflags=-e", source, cwd=PACKAGE)
+    refused = {int(line) for line in re.findall(r"old\.go:(\d+):", str(failure.value))}
+    assert refused == set(range(len(head) + 1, len(head) + len(calls) + 1))
 
 
 def test_the_committed_stubs_match_the_protos(tmp_path):

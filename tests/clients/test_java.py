@@ -1,4 +1,4 @@
-"""Runs the Java client's own tests against sidecars, and uses the package as its page says."""
+"""Runs the Java client's own tests against sidecars, and runs its page's Spring snippets."""
 
 import asyncio
 import os
@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import aiohttp
 import pytest
 
 from tests.ops.support import self_signed
@@ -16,12 +17,12 @@ from tests.support.waiting import eventually, free_port
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/java.md").read_text()
 TOKEN = "0123456789abcdef-hunter2"
-MAVEN = ["mvn", "--batch-mode", "--quiet"]
-POM = """<project><modelVersion>4.0.0</modelVersion>
-<groupId>example</groupId><artifactId>app</artifactId><version>1</version>
-<dependencies>{}</dependencies></project>"""
 START_SPRING = """
-var context = new AnnotationConfigApplicationContext(Caching.class, Products.class);
+@org.springframework.boot.autoconfigure.EnableAutoConfiguration
+class Application {}
+var context = org.springframework.boot.SpringApplication.run(
+    new Class<?>[] {Application.class, Caching.class, Products.class},
+    new String[] {"--spring.main.banner-mode=off"});
 System.out.println(context.getBean(Products.class).find(7));
 context.close();
 """
@@ -30,6 +31,29 @@ SPRING_JOB = """import io.pannier.*;
 var client = PannierClient.builder().connectWait(java.time.Duration.ofMillis(200)).build();
 var cache = new io.pannier.spring.PannierCacheManager(client).getCache("my users");
 %s"""
+# The agent traces the JDK's HTTP server. The path says which call to make, and with which key.
+TRACED_SERVER = """import com.sun.net.httpserver.HttpServer; import io.pannier.*;
+
+var things = PannierClient.create().namespace("things");
+try {
+  var server = HttpServer.create(new java.net.InetSocketAddress("127.0.0.1", %d), 0);
+  server.createContext("/", exchange -> {
+    String key = exchange.getRequestURI().getPath().substring(1);
+    byte[] value = key.startsWith("many")
+        ? things.getMany(java.util.List.of(key)).get(key) : things.get(key).orElseThrow();
+    exchange.sendResponseHeaders(200, 0);
+    exchange.getResponseBody().write(value);
+    exchange.close();
+    if (key.equals("last")) System.exit(0);
+  });
+  server.setExecutor(java.util.concurrent.Executors.newCachedThreadPool());
+  server.start();
+  new java.io.File("listening").mkdir();
+  Thread.sleep(60_000);
+} catch (Exception error) {
+  error.printStackTrace();
+}
+System.exit(1);"""
 
 
 async def run(command, cwd=None, status=0, **variables):
@@ -50,14 +74,14 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
-async def run_program(folder, jars, snippet, address, main=None, status=0):
+async def run_program(folder, jars, snippet, address, main=None, status=0, flags=()):
     """The snippet is the body of `main`, unless that is given."""
     imports, _, code = snippet.partition("\n\n")
     body, classes = (main, code) if main else (code, "")
     program = f"{imports} class Main {{ public static void main(String[] args) {{ {body} }} }}"
     (folder / "Main.java").write_text(program + classes)
     await run(["javac", *(f"-J{flag}" for flag in QUICK_START), "-cp", jars, "Main.java"], folder)
-    command = ["java", *QUICK_START, "-cp", f".:{jars}", "Main"]
+    command = ["java", *QUICK_START, *flags, "-cp", f".:{jars}", "Main"]
     return await run(command, folder, status, PANNIER_ADDRESS=address)
 
 
@@ -95,6 +119,7 @@ async def test_its_own_tests_pass(world, redis, boot):
             *junit,
             "execute",
             *options.split(),
+            *([] if boot else ["--exclude-tag=boot"]),
             "--config=junit.jupiter.execution.timeout.default=30s",
         ],
         PANNIER_ADDRESS=sidecar.address,
@@ -112,27 +137,42 @@ async def test_its_own_tests_pass(world, redis, boot):
         assert await sidecar.metric("cache_not_cached_total", namespace="spring", reason=reason)
 
 
-async def test_the_installed_package_runs_its_page_with_no_spring(sidecar, tmp_path):
-    await asyncio.to_thread(class_path)
-    await run(["flock", "pom.xml", *MAVEN, "install"], ROOT / "client/java")
-    (tmp_path / "pom.xml").write_text(POM.format(*blocks("xml")))
-    plugin = "org.apache.maven.plugins:maven-dependency-plugin:3.11.0"
-    await run([*MAVEN, f"{plugin}:build-classpath", "-Dmdep.outputFile=jars"], tmp_path)
-    jars, snippet = (tmp_path / "jars").read_text(), blocks("java")[0]
-    assert str(ROOT) not in jars
-    assert "spring" not in jars
-
-    result = await run_program(tmp_path, jars, snippet, sidecar.address)
-    assert result.stdout.splitlines() == re.findall(r"println.* // (.*)", snippet)
-    assert result.stderr == ""
-
-
-async def test_the_pages_spring_application_caches(sidecar, tmp_path):
+async def test_the_pages_boot_application_caches_with_no_optional_library(sidecar, tmp_path):
     every_jar = (await asyncio.to_thread(class_path)).split(":")
-    jars = ":".join(jar for jar in every_jar if not re.search("spring-(tx|web)|reactor", jar))
+    optional = "spring-(tx|web|boot-(cache|health|actuator))|reactor|micrometer-core|opentelemetry"
+    jars = ":".join(jar for jar in every_jar if not re.search(optional, jar))
     result = await run_program(tmp_path, jars, blocks("java")[1], sidecar.address, START_SPRING)
     assert result.stdout == "from the database\n"
     assert await sidecar.value("products::7", namespace="default")
+
+
+async def test_under_opentelemetrys_agent_each_miss_joins_its_own_request(
+    world, echo, collector, tmp_path
+):
+    tracing = {"target": collector.target, "sample_ratio": 0}
+    sidecar = await world.sidecar_process(tracing=tracing, namespaces={"things": {"origin": echo}})
+    every_jar = (await asyncio.to_thread(class_path)).split(":")
+    jars = ":".join(jar for jar in every_jar if "opentelemetry" not in jar)
+    flags = [
+        f"-javaagent:{ROOT}/client/java/target/opentelemetry-javaagent.jar",
+        *(f"-Dotel.{signal}.exporter=none" for signal in ("traces", "metrics", "logs")),
+    ]
+    port = free_port()
+    server = asyncio.create_task(
+        run_program(tmp_path, jars, TRACED_SERVER % port, sidecar.address, flags=flags)
+    )
+    await eventually(lambda: (tmp_path / "listening").exists() or server.done(), within=60)
+
+    async def joins_its_trace(key):
+        trace = key.encode().hex().zfill(32)
+        headers = {"traceparent": f"00-{trace}-00000000000000aa-01"}
+        async with aiohttp.request("GET", f"http://127.0.0.1:{port}/{key}", headers=headers) as got:
+            # The origin's values are the traceparent that it was sent.
+            assert (await got.text()).startswith(f"00-{trace}-")
+
+    await asyncio.gather(*map(joins_its_trace, ["one", "two", "three", "many1", "many2"]))
+    await joins_its_trace("last")
+    await server
 
 
 async def run_job(folder, address, body, status=0):

@@ -2,17 +2,15 @@
 
 import asyncio
 import os
-import re
-import shutil
 import signal
 import subprocess
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import pytest
-import yaml
 
 from tests.cli.shell import call
+from tests.clients.every_language.application import has_waiter
 from tests.topologies.test_access import make_certificate
 
 ROOT = Path(__file__).parents[2]
@@ -114,42 +112,6 @@ async def test_the_packages_own_tests_and_keyvs_suite_pass(world, redis, socket)
             await program.output(timeout=300)
 
 
-async def test_it_packs_in_a_fresh_clone_and_runs_its_docs_and_example(world, tmp_path):
-    clone, project = tmp_path / "clone", tmp_path / "project"
-    built = shutil.ignore_patterns("node_modules", "dist", "generated")
-    for folder in ("client/node", "protos"):
-        shutil.copytree(ROOT / folder, clone / folder, ignore=built)
-    shutil.copy(ROOT / "buf.yaml", clone)
-    await run("npm", "pack", "--prefer-offline", "./client/node", cwd=clone)
-    project.mkdir()
-    (project / "package.json").write_text("{}")
-    install = "npm", "install", "--prefer-offline", "--no-audit", *clone.glob("*.tgz")
-    await run(*install, cwd=project)
-    for name in ("keyv", "cache-manager"):
-        (project / "node_modules" / name).symlink_to(TESTS / "node_modules" / name)
-
-    namespaces = yaml.safe_load((ROOT / "examples/languages.yaml").read_text())["namespaces"]
-    names = {"profiles": namespaces["profiles"], "default": {}, "products": {}}
-    sidecar = await world.sidecar(namespaces=names)
-    options = {"cwd": project, "PANNIER_ADDRESS": sidecar.address}
-    for page, output in {"docs/node.md": "", "README.md": "79.00\n"}.items():
-        snippets = re.findall(r"^```js\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
-        (project / "docs.mjs").write_text("\n".join(snippets))
-        assert await run("node", "docs.mjs", **options) == output
-
-    shutil.copy(ROOT / "examples/node/main.mjs", project)
-    lines = (await run("node", "main.mjs", **options)).splitlines()
-    assert lines == ["ada, load 1", "ada, load 1", "ada, load 2"]
-
-    (project / "required.cjs").write_text("""
-        const { Client } = require("pannier-client");
-        const { KeyvPannier } = require("pannier-client/keyv");
-        const store = new KeyvPannier({ client: new Client() });
-        store.set("a", "required").then(() => store.get("a")).then(console.log);
-    """)
-    assert await run("node", "required.cjs", **options) == "required\n"
-
-
 @pytest.mark.parametrize("transport", ["nghttp2", "grpcio"])
 async def test_tls_and_a_token(world, transport):
     cert, key = await make_certificate(world.folder, "sidecar")
@@ -166,6 +128,57 @@ async def test_tls_and_a_token(world, transport):
     """
     async with script(code, sidecar.address) as program:
         assert await program.output() == ""
+
+
+async def test_it_works_under_jests_fake_timers(world, socket):
+    await world.sidecar(listen=[socket])
+    jest = TESTS / "node_modules/.bin/jest", "--testRegex=jest.cjs$", "--transform={}"
+    assert "3 passed" in await run(*jest, PANNIER_ADDRESS=socket)
+
+
+@pytest.mark.parametrize("first_call", ["things.increment('count', 0)", "things.get('count')"])
+async def test_a_connection_that_runs_out_of_stream_ids_is_replaced(world, first_call):
+    code = f"""
+        import http2 from "node:http2";
+        import {{ mock }} from "node:test";
+        const sessions = mock.method(http2, "connect").mock;
+        const things = connect();
+        await things.increment("count");
+        sessions.calls[0].result.setNextStreamID(2 ** 31 - 1);
+        await things.increment("count");
+        await {first_call};
+        assert.equal(await things.increment("count"), 3);
+        assert.equal(sessions.callCount(), 2);
+    """
+    async with script(code, (await world.sidecar()).address) as program:
+        await program.output()
+
+
+async def test_a_stop_sends_a_batch_that_waits_on_to_load_for_itself(world, socket):
+    sidecar = await world.sidecar(listen=[socket], shutdown_grace=600)
+    await sidecar.call("GetMany", keys=["a", "b"], want_lease=True)
+    code = """
+        const loaded = await connect().getOrLoadMany(["a", "b"], () => ({ a: "own" }));
+        assert.deepEqual(loaded, new Map([["a", "own"]]));
+    """
+    async with script(code, socket) as program:
+        await has_waiter(sidecar)
+        sidecar.daemon.stop()
+        await program.output()
+
+
+async def test_with_no_sidecar_a_load_is_shared_only_with_callers_that_can_decode_it(socket):
+    code = """
+        const client = new pannier.Client(undefined, { connectWaitMs: 0 });
+        const slowly = (value) => () => new Promise((resolve) => setTimeout(resolve, 50, value));
+        const load = (codec, value) =>
+          client.namespace("things", codec).getOrLoad("a", slowly(value));
+        const { text, json } = pannier.codecs;
+        const loads = [load(text, "not JSON"), load(text, "unused"), load(json(), [1])];
+        assert.deepEqual(await Promise.all(loads), ["not JSON", "not JSON", [1]]);
+    """
+    async with script(code, socket) as program:
+        await program.output()
 
 
 async def test_near_hits_are_reported_by_the_time_it_closes(world):
@@ -208,7 +221,29 @@ async def test_a_frozen_sidecar_does_not_keep_the_process_alive(world, socket):
         await program.paused()
         sidecar.freeze()
         program.resume()
-        assert await program.output() == f"exiting with invalidations that {socket} never got: 10\n"
+        assert await program.output() == (
+            'PannierWarning: 10 invalidations in "things" are lost, '
+            f"since the process exits while {socket} is away\n"
+        )
+
+
+async def test_a_probe_is_overdue_after_half_of_the_timeout(world, socket):
+    """One process's timers fire in order, so the probe's comes before that of the longer call."""
+    sidecar = await world.sidecar_process(listen=[socket])
+    code = """
+        const things = connect({ timeoutMs: 400 });
+        await things.get("a", { timeoutMs: 60_000 });
+        await pause();
+        const late = (timeoutMs) => assert.rejects(things.get("b", { timeoutMs }), /Deadline/);
+        await Promise.all([1, 1, 1].map(late));
+        await late(300);
+        await assert.rejects(things.get("b"), /Unreachable.*frozen/);
+    """
+    async with script(code, socket) as program:
+        await program.paused()
+        sidecar.freeze()
+        program.resume()
+        await program.output()
 
 
 async def test_what_is_kept_is_bounded_and_survives_a_bad_key(world, redis, socket):
@@ -230,7 +265,7 @@ async def test_what_is_kept_is_bounded_and_survives_a_bad_key(world, redis, sock
         await neighbour.serves("a", None)
         await neighbour.serves("untouched", None, namespace="many")
         program.resume()
-        assert "a kept invalidation was refused" in await program.output()
+        assert '"things" is lost, since the sidecar refused' in await program.output()
     assert await neighbour.value("untouched") == b"old"
 
 
@@ -268,7 +303,8 @@ async def test_in_an_outage_keyv_misses_and_its_writes_end_the_old_values(
         assert.equal(await keyv.get("untouched"), undefined);
         assert.deepEqual(await keyv.getMany(["set", "deleted"]), [undefined, undefined]);
         assert.equal(await createCache({{ stores: [keyv] }}).wrap("page", () => "new"), "new");
-        assert.equal(await keyv.set("set", "new"), false);
+        const both = ["set", "rewritten"].map((key) => ({{ key, value: "new" }}));
+        assert.deepEqual(await keyv.setMany(both), [false, false]);
         assert.equal(await keyv.set("rewritten", "new"), false);
         assert.equal(await keyv.delete("deleted"), false);
         await pause();
@@ -287,6 +323,26 @@ async def test_in_an_outage_keyv_misses_and_its_writes_end_the_old_values(
         program.resume()
         await program.output()
     assert warnings.count("Keyv: a read failed") == warnings.count("Keyv: a write failed") == 1
+
+
+async def test_keyvs_set_many_is_one_call_and_a_large_value_fails_alone(world, keyv):
+    code = """
+        import http2 from "node:http2";
+        import { mock } from "node:test";
+        const sessions = mock.method(http2, "connect").mock;
+        await keyv.set("b", "old");
+        const requests = mock.method(sessions.calls[0].result, "request").mock;
+        const entries = (values) => Object.entries(values).map(([key, value]) => ({ key, value }));
+        assert.deepEqual(await keyv.setMany(entries({ a: 1, b: 2, c: 3 })), [true, true, true]);
+        const paths = requests.calls.map((call) => call.arguments[0][":path"]);
+        assert.deepEqual(paths, ["/pannier.v1.CacheService/SetMany"]);
+
+        const stored = await keyv.setMany(entries({ a: 4, b: "x".repeat(5 << 20) }));
+        assert.deepEqual(stored, [true, false]);
+        assert.deepEqual(await keyv.getMany(["a", "b", "c"]), [4, undefined, 3]);
+    """
+    async with script(keyv + code, (await world.sidecar()).address) as program:
+        await program.output()
 
 
 async def test_a_keyv_write_in_an_outage_ends_what_0_2_0_stored(world, redis, socket):
@@ -320,14 +376,14 @@ async def test_a_keyv_write_in_an_outage_ends_what_0_2_0_stored(world, redis, so
 async def test_a_job_that_ends_with_a_keyv_write_unsent_fails(socket, keyv, code):
     async with script(keyv + code, socket) as program:
         output = await program.output(status=1)
-    assert f"exiting with invalidations that {socket} never got: 1" in output
+    assert 'an invalidation in "things" is lost, since the process exits' in output
 
 
 async def test_a_server_that_stops_on_a_signal_tells_of_an_unsent_write(socket):
     """NestJS disconnects its stores and then raises the signal again."""
     code = "await keyv.delete('a'); await keyv.disconnect(); process.kill(process.pid);"
     async with script(KEYV % "keyv" + code, socket) as program:
-        assert "never got: 1" in await program.output(status=-signal.SIGTERM)
+        assert '"things" is lost if' in await program.output(status=-signal.SIGTERM)
 
 
 async def test_past_the_bound_a_keyv_write_raises_and_other_values_stay(world, redis, socket):

@@ -225,7 +225,11 @@ type GetRequest struct {
 	OtherNearHits uint64 `protobuf:"varint,9,opt,name=other_near_hits,json=otherNearHits,proto3" json:"other_near_hits,omitempty"`
 	// For a namespace with no origin: a record without this tag is a miss. Give it to the Fill too.
 	// A caller whose records have gained tags can so pass over those that were cached before.
-	RequiredTag   string `protobuf:"bytes,10,opt,name=required_tag,json=requiredTag,proto3" json:"required_tag,omitempty"`
+	RequiredTag string `protobuf:"bytes,10,opt,name=required_tag,json=requiredTag,proto3" json:"required_tag,omitempty"`
+	// For a namespace with no origin: the CRC-32s, as zlib has them, of values that the caller cannot
+	// decode. Such a value is a miss, so with `want_lease` one caller replaces it. If another caller
+	// then cannot decode the new value, it is given the one that was replaced, while that holds.
+	Undecodable   []uint32 `protobuf:"fixed32,11,rep,packed,name=undecodable,proto3" json:"undecodable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -328,6 +332,13 @@ func (x *GetRequest) GetRequiredTag() string {
 		return x.RequiredTag
 	}
 	return ""
+}
+
+func (x *GetRequest) GetUndecodable() []uint32 {
+	if x != nil {
+		return x.Undecodable
+	}
+	return nil
 }
 
 // The answer for one key.
@@ -663,6 +674,8 @@ type GetManyRequest struct {
 	NearHits []uint32 `protobuf:"varint,8,rep,packed,name=near_hits,json=nearHits,proto3" json:"near_hits,omitempty"`
 	// As in GetRequest. A call with no keys may carry them, as a client closes.
 	OtherNearHits uint64 `protobuf:"varint,9,opt,name=other_near_hits,json=otherNearHits,proto3" json:"other_near_hits,omitempty"`
+	// As in GetRequest, for any of the keys.
+	Undecodable   []uint32 `protobuf:"fixed32,11,rep,packed,name=undecodable,proto3" json:"undecodable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -758,6 +771,13 @@ func (x *GetManyRequest) GetOtherNearHits() uint64 {
 		return x.OtherNearHits
 	}
 	return 0
+}
+
+func (x *GetManyRequest) GetUndecodable() []uint32 {
+	if x != nil {
+		return x.Undecodable
+	}
+	return nil
 }
 
 // The answers for many keys.
@@ -1255,8 +1275,10 @@ type SetResponse struct {
 	Applied bool `protobuf:"varint,1,opt,name=applied,proto3" json:"applied,omitempty"`
 	// Pass to Get to read this change on another pod.
 	ConsistencyToken string `protobuf:"bytes,2,opt,name=consistency_token,json=consistencyToken,proto3" json:"consistency_token,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// SetMany only: why this Set failed. Set fails with a gRPC status instead.
+	Failure       *Failure `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SetResponse) Reset() {
@@ -1303,6 +1325,114 @@ func (x *SetResponse) GetConsistencyToken() string {
 	return ""
 }
 
+func (x *SetResponse) GetFailure() *Failure {
+	if x != nil {
+		return x.Failure
+	}
+	return nil
+}
+
+// Writes many keys, in order.
+type SetManyRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A namespace from the sidecar's settings.
+	Namespace string `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	// At most `limits.max_keys_per_call`. A Set's own namespace may be left empty.
+	Sets          []*SetRequest `protobuf:"bytes,2,rep,name=sets,proto3" json:"sets,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetManyRequest) Reset() {
+	*x = SetManyRequest{}
+	mi := &file_pannier_v1_cache_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetManyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetManyRequest) ProtoMessage() {}
+
+func (x *SetManyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_pannier_v1_cache_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetManyRequest.ProtoReflect.Descriptor instead.
+func (*SetManyRequest) Descriptor() ([]byte, []int) {
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *SetManyRequest) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *SetManyRequest) GetSets() []*SetRequest {
+	if x != nil {
+		return x.Sets
+	}
+	return nil
+}
+
+// What came of many Sets.
+type SetManyResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// One for each Set, in the request's order.
+	Results       []*SetResponse `protobuf:"bytes,1,rep,name=results,proto3" json:"results,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetManyResponse) Reset() {
+	*x = SetManyResponse{}
+	mi := &file_pannier_v1_cache_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetManyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetManyResponse) ProtoMessage() {}
+
+func (x *SetManyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_pannier_v1_cache_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetManyResponse.ProtoReflect.Descriptor instead.
+func (*SetManyResponse) Descriptor() ([]byte, []int) {
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *SetManyResponse) GetResults() []*SetResponse {
+	if x != nil {
+		return x.Results
+	}
+	return nil
+}
+
 // Sets a key if it is absent. Like an authoritative Set, it is not held off.
 type AddRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1320,7 +1450,7 @@ type AddRequest struct {
 
 func (x *AddRequest) Reset() {
 	*x = AddRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[13]
+	mi := &file_pannier_v1_cache_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1332,7 +1462,7 @@ func (x *AddRequest) String() string {
 func (*AddRequest) ProtoMessage() {}
 
 func (x *AddRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[13]
+	mi := &file_pannier_v1_cache_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1345,7 +1475,7 @@ func (x *AddRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddRequest.ProtoReflect.Descriptor instead.
 func (*AddRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{13}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *AddRequest) GetNamespace() string {
@@ -1389,7 +1519,7 @@ type AddResponse struct {
 
 func (x *AddResponse) Reset() {
 	*x = AddResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[14]
+	mi := &file_pannier_v1_cache_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1401,7 +1531,7 @@ func (x *AddResponse) String() string {
 func (*AddResponse) ProtoMessage() {}
 
 func (x *AddResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[14]
+	mi := &file_pannier_v1_cache_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1414,7 +1544,7 @@ func (x *AddResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddResponse.ProtoReflect.Descriptor instead.
 func (*AddResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{14}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *AddResponse) GetAdded() bool {
@@ -1453,7 +1583,7 @@ type IncrementRequest struct {
 
 func (x *IncrementRequest) Reset() {
 	*x = IncrementRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[15]
+	mi := &file_pannier_v1_cache_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1465,7 +1595,7 @@ func (x *IncrementRequest) String() string {
 func (*IncrementRequest) ProtoMessage() {}
 
 func (x *IncrementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[15]
+	mi := &file_pannier_v1_cache_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1478,7 +1608,7 @@ func (x *IncrementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IncrementRequest.ProtoReflect.Descriptor instead.
 func (*IncrementRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{15}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *IncrementRequest) GetNamespace() string {
@@ -1538,7 +1668,7 @@ type IncrementResponse struct {
 
 func (x *IncrementResponse) Reset() {
 	*x = IncrementResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[16]
+	mi := &file_pannier_v1_cache_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1550,7 +1680,7 @@ func (x *IncrementResponse) String() string {
 func (*IncrementResponse) ProtoMessage() {}
 
 func (x *IncrementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[16]
+	mi := &file_pannier_v1_cache_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1563,7 +1693,7 @@ func (x *IncrementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IncrementResponse.ProtoReflect.Descriptor instead.
 func (*IncrementResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{16}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *IncrementResponse) GetExisted() bool {
@@ -1604,7 +1734,7 @@ type TouchRequest struct {
 
 func (x *TouchRequest) Reset() {
 	*x = TouchRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[17]
+	mi := &file_pannier_v1_cache_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1616,7 +1746,7 @@ func (x *TouchRequest) String() string {
 func (*TouchRequest) ProtoMessage() {}
 
 func (x *TouchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[17]
+	mi := &file_pannier_v1_cache_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1629,7 +1759,7 @@ func (x *TouchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TouchRequest.ProtoReflect.Descriptor instead.
 func (*TouchRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{17}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *TouchRequest) GetNamespace() string {
@@ -1675,7 +1805,7 @@ type TouchResponse struct {
 
 func (x *TouchResponse) Reset() {
 	*x = TouchResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[18]
+	mi := &file_pannier_v1_cache_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1687,7 +1817,7 @@ func (x *TouchResponse) String() string {
 func (*TouchResponse) ProtoMessage() {}
 
 func (x *TouchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[18]
+	mi := &file_pannier_v1_cache_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1700,7 +1830,7 @@ func (x *TouchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TouchResponse.ProtoReflect.Descriptor instead.
 func (*TouchResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{18}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *TouchResponse) GetExisted() bool {
@@ -1738,7 +1868,7 @@ type DeleteRequest struct {
 
 func (x *DeleteRequest) Reset() {
 	*x = DeleteRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[19]
+	mi := &file_pannier_v1_cache_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1750,7 +1880,7 @@ func (x *DeleteRequest) String() string {
 func (*DeleteRequest) ProtoMessage() {}
 
 func (x *DeleteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[19]
+	mi := &file_pannier_v1_cache_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1763,7 +1893,7 @@ func (x *DeleteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRequest.ProtoReflect.Descriptor instead.
 func (*DeleteRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{19}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *DeleteRequest) GetNamespace() string {
@@ -1793,7 +1923,7 @@ type DeleteResponse struct {
 
 func (x *DeleteResponse) Reset() {
 	*x = DeleteResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[20]
+	mi := &file_pannier_v1_cache_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1805,7 +1935,7 @@ func (x *DeleteResponse) String() string {
 func (*DeleteResponse) ProtoMessage() {}
 
 func (x *DeleteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[20]
+	mi := &file_pannier_v1_cache_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1818,7 +1948,7 @@ func (x *DeleteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteResponse.ProtoReflect.Descriptor instead.
 func (*DeleteResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{20}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DeleteResponse) GetExisted() bool {
@@ -1856,14 +1986,16 @@ type FillRequest struct {
 	AsOf uint64 `protobuf:"varint,8,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
 	// With as_of: how long ago that moment was; 0 if unknown. While Redis is away, the value is
 	// used only if this is known, and only for as long as an invalidation may take anyway.
-	AsOfAgeMs     uint64 `protobuf:"varint,9,opt,name=as_of_age_ms,json=asOfAgeMs,proto3" json:"as_of_age_ms,omitempty"`
+	AsOfAgeMs uint64 `protobuf:"varint,9,opt,name=as_of_age_ms,json=asOfAgeMs,proto3" json:"as_of_age_ms,omitempty"`
+	// With a RESOURCE_EXHAUSTED failure: the size of the value; 0 if unknown.
+	ValueBytes    uint64 `protobuf:"varint,10,opt,name=value_bytes,json=valueBytes,proto3" json:"value_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FillRequest) Reset() {
 	*x = FillRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[21]
+	mi := &file_pannier_v1_cache_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1875,7 +2007,7 @@ func (x *FillRequest) String() string {
 func (*FillRequest) ProtoMessage() {}
 
 func (x *FillRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[21]
+	mi := &file_pannier_v1_cache_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1888,7 +2020,7 @@ func (x *FillRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FillRequest.ProtoReflect.Descriptor instead.
 func (*FillRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{21}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *FillRequest) GetNamespace() string {
@@ -1969,6 +2101,13 @@ func (x *FillRequest) GetAsOfAgeMs() uint64 {
 	return 0
 }
 
+func (x *FillRequest) GetValueBytes() uint64 {
+	if x != nil {
+		return x.ValueBytes
+	}
+	return 0
+}
+
 type isFillRequest_Result interface {
 	isFillRequest_Result()
 }
@@ -1985,7 +2124,8 @@ type FillRequest_NotFound struct {
 
 type FillRequest_Failure struct {
 	// The load failed: the next waiter takes the lease. With RESOURCE_EXHAUSTED, the value was too
-	// large to send, and `pannier inspect` says so. That report alone needs no lease.
+	// large to send, and `pannier top` names its key. That report alone needs no lease, and a
+	// namespace with an origin takes it too.
 	Failure *Failure `protobuf:"bytes,6,opt,name=failure,proto3,oneof"`
 }
 
@@ -2015,7 +2155,7 @@ type Absence struct {
 
 func (x *Absence) Reset() {
 	*x = Absence{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[22]
+	mi := &file_pannier_v1_cache_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2027,7 +2167,7 @@ func (x *Absence) String() string {
 func (*Absence) ProtoMessage() {}
 
 func (x *Absence) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[22]
+	mi := &file_pannier_v1_cache_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2040,7 +2180,7 @@ func (x *Absence) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Absence.ProtoReflect.Descriptor instead.
 func (*Absence) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{22}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Absence) GetTags() []string {
@@ -2071,7 +2211,7 @@ type FillResponse struct {
 
 func (x *FillResponse) Reset() {
 	*x = FillResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[23]
+	mi := &file_pannier_v1_cache_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2083,7 +2223,7 @@ func (x *FillResponse) String() string {
 func (*FillResponse) ProtoMessage() {}
 
 func (x *FillResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[23]
+	mi := &file_pannier_v1_cache_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2096,7 +2236,7 @@ func (x *FillResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FillResponse.ProtoReflect.Descriptor instead.
 func (*FillResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{23}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *FillResponse) GetStored() bool {
@@ -2126,7 +2266,7 @@ type FillManyRequest struct {
 
 func (x *FillManyRequest) Reset() {
 	*x = FillManyRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[24]
+	mi := &file_pannier_v1_cache_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2138,7 +2278,7 @@ func (x *FillManyRequest) String() string {
 func (*FillManyRequest) ProtoMessage() {}
 
 func (x *FillManyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[24]
+	mi := &file_pannier_v1_cache_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2151,7 +2291,7 @@ func (x *FillManyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FillManyRequest.ProtoReflect.Descriptor instead.
 func (*FillManyRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{24}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *FillManyRequest) GetNamespace() string {
@@ -2179,7 +2319,7 @@ type FillManyResponse struct {
 
 func (x *FillManyResponse) Reset() {
 	*x = FillManyResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[25]
+	mi := &file_pannier_v1_cache_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2191,7 +2331,7 @@ func (x *FillManyResponse) String() string {
 func (*FillManyResponse) ProtoMessage() {}
 
 func (x *FillManyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[25]
+	mi := &file_pannier_v1_cache_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2204,7 +2344,7 @@ func (x *FillManyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FillManyResponse.ProtoReflect.Descriptor instead.
 func (*FillManyResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{25}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *FillManyResponse) GetResults() []*FillResponse {
@@ -2227,7 +2367,7 @@ type RenewLeasesRequest struct {
 
 func (x *RenewLeasesRequest) Reset() {
 	*x = RenewLeasesRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[26]
+	mi := &file_pannier_v1_cache_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2239,7 +2379,7 @@ func (x *RenewLeasesRequest) String() string {
 func (*RenewLeasesRequest) ProtoMessage() {}
 
 func (x *RenewLeasesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[26]
+	mi := &file_pannier_v1_cache_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2252,7 +2392,7 @@ func (x *RenewLeasesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewLeasesRequest.ProtoReflect.Descriptor instead.
 func (*RenewLeasesRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{26}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *RenewLeasesRequest) GetNamespace() string {
@@ -2280,7 +2420,7 @@ type RenewLeasesResponse struct {
 
 func (x *RenewLeasesResponse) Reset() {
 	*x = RenewLeasesResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[27]
+	mi := &file_pannier_v1_cache_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2292,7 +2432,7 @@ func (x *RenewLeasesResponse) String() string {
 func (*RenewLeasesResponse) ProtoMessage() {}
 
 func (x *RenewLeasesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[27]
+	mi := &file_pannier_v1_cache_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2305,7 +2445,7 @@ func (x *RenewLeasesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewLeasesResponse.ProtoReflect.Descriptor instead.
 func (*RenewLeasesResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{27}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *RenewLeasesResponse) GetLostKeys() []string {
@@ -2332,14 +2472,17 @@ type InvalidateRequest struct {
 	MinVersions map[string]uint64 `protobuf:"bytes,6,rep,name=min_versions,json=minVersions,proto3" json:"min_versions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// Spare originals: the values that an authoritative Set, Add or Increment wrote. It is for a
 	// caller who is in doubt, as after a Set that failed. It goes with `keys` and `all`, not `tags`.
-	CopiesOnly    bool `protobuf:"varint,7,opt,name=copies_only,json=copiesOnly,proto3" json:"copies_only,omitempty"`
+	CopiesOnly bool `protobuf:"varint,7,opt,name=copies_only,json=copiesOnly,proto3" json:"copies_only,omitempty"`
+	// Leave out the keys and tags that are empty or too long, and name them in the reply. Without
+	// this, one of them refuses the whole call. It is for a caller that sends many callers' names.
+	SkipInvalid   bool `protobuf:"varint,8,opt,name=skip_invalid,json=skipInvalid,proto3" json:"skip_invalid,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *InvalidateRequest) Reset() {
 	*x = InvalidateRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[28]
+	mi := &file_pannier_v1_cache_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2351,7 +2494,7 @@ func (x *InvalidateRequest) String() string {
 func (*InvalidateRequest) ProtoMessage() {}
 
 func (x *InvalidateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[28]
+	mi := &file_pannier_v1_cache_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2364,7 +2507,7 @@ func (x *InvalidateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InvalidateRequest.ProtoReflect.Descriptor instead.
 func (*InvalidateRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{28}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *InvalidateRequest) GetNamespace() string {
@@ -2416,6 +2559,13 @@ func (x *InvalidateRequest) GetCopiesOnly() bool {
 	return false
 }
 
+func (x *InvalidateRequest) GetSkipInvalid() bool {
+	if x != nil {
+		return x.SkipInvalid
+	}
+	return false
+}
+
 // The receipt of an invalidation.
 type InvalidateResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2427,13 +2577,15 @@ type InvalidateResponse struct {
 	TrustExpired []string `protobuf:"bytes,3,rep,name=trust_expired,json=trustExpired,proto3" json:"trust_expired,omitempty"`
 	// With wait_for_fleet: other regions that have not confirmed yet.
 	UnconfirmedRegions []string `protobuf:"bytes,4,rep,name=unconfirmed_regions,json=unconfirmedRegions,proto3" json:"unconfirmed_regions,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// With skip_invalid: the keys and tags that were left out.
+	Skipped       []string `protobuf:"bytes,5,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *InvalidateResponse) Reset() {
 	*x = InvalidateResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[29]
+	mi := &file_pannier_v1_cache_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2445,7 +2597,7 @@ func (x *InvalidateResponse) String() string {
 func (*InvalidateResponse) ProtoMessage() {}
 
 func (x *InvalidateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[29]
+	mi := &file_pannier_v1_cache_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2458,7 +2610,7 @@ func (x *InvalidateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InvalidateResponse.ProtoReflect.Descriptor instead.
 func (*InvalidateResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{29}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *InvalidateResponse) GetConsistencyToken() string {
@@ -2489,6 +2641,13 @@ func (x *InvalidateResponse) GetUnconfirmedRegions() []string {
 	return nil
 }
 
+func (x *InvalidateResponse) GetSkipped() []string {
+	if x != nil {
+		return x.Skipped
+	}
+	return nil
+}
+
 // Names the keys to load.
 type PrewarmRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2504,7 +2663,7 @@ type PrewarmRequest struct {
 
 func (x *PrewarmRequest) Reset() {
 	*x = PrewarmRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[30]
+	mi := &file_pannier_v1_cache_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2516,7 +2675,7 @@ func (x *PrewarmRequest) String() string {
 func (*PrewarmRequest) ProtoMessage() {}
 
 func (x *PrewarmRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[30]
+	mi := &file_pannier_v1_cache_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2529,7 +2688,7 @@ func (x *PrewarmRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrewarmRequest.ProtoReflect.Descriptor instead.
 func (*PrewarmRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{30}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *PrewarmRequest) GetNamespace() string {
@@ -2572,7 +2731,7 @@ type PrewarmResponse struct {
 
 func (x *PrewarmResponse) Reset() {
 	*x = PrewarmResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[31]
+	mi := &file_pannier_v1_cache_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2584,7 +2743,7 @@ func (x *PrewarmResponse) String() string {
 func (*PrewarmResponse) ProtoMessage() {}
 
 func (x *PrewarmResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[31]
+	mi := &file_pannier_v1_cache_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2597,7 +2756,7 @@ func (x *PrewarmResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrewarmResponse.ProtoReflect.Descriptor instead.
 func (*PrewarmResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{31}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *PrewarmResponse) GetTotal() uint64 {
@@ -2646,7 +2805,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[32]
+	mi := &file_pannier_v1_cache_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2658,7 +2817,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[32]
+	mi := &file_pannier_v1_cache_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2671,7 +2830,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{32}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *WatchRequest) GetNamespace() string {
@@ -2699,7 +2858,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[33]
+	mi := &file_pannier_v1_cache_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2711,7 +2870,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[33]
+	mi := &file_pannier_v1_cache_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2724,7 +2883,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{33}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *WatchResponse) GetKeys() []string {
@@ -2764,7 +2923,7 @@ type DescribeRequest struct {
 
 func (x *DescribeRequest) Reset() {
 	*x = DescribeRequest{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[34]
+	mi := &file_pannier_v1_cache_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2776,7 +2935,7 @@ func (x *DescribeRequest) String() string {
 func (*DescribeRequest) ProtoMessage() {}
 
 func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[34]
+	mi := &file_pannier_v1_cache_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2789,7 +2948,7 @@ func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
 func (*DescribeRequest) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{34}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{36}
 }
 
 // What a client needs to know once per connection.
@@ -2797,7 +2956,7 @@ type DescribeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The largest request or reply. The largest value of any namespace fits in it.
 	MaxMessageBytes uint64 `protobuf:"varint,1,opt,name=max_message_bytes,json=maxMessageBytes,proto3" json:"max_message_bytes,omitempty"`
-	// The most keys and tags in one GetMany, FillMany, RenewLeases or Invalidate.
+	// The most keys and tags in one GetMany, SetMany, FillMany, RenewLeases or Invalidate.
 	MaxKeysPerCall uint64 `protobuf:"varint,2,opt,name=max_keys_per_call,json=maxKeysPerCall,proto3" json:"max_keys_per_call,omitempty"`
 	// Absent if this sidecar keeps none.
 	StampFile *StampFile `protobuf:"bytes,3,opt,name=stamp_file,json=stampFile,proto3" json:"stamp_file,omitempty"`
@@ -2814,7 +2973,7 @@ type DescribeResponse struct {
 
 func (x *DescribeResponse) Reset() {
 	*x = DescribeResponse{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[35]
+	mi := &file_pannier_v1_cache_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2826,7 +2985,7 @@ func (x *DescribeResponse) String() string {
 func (*DescribeResponse) ProtoMessage() {}
 
 func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[35]
+	mi := &file_pannier_v1_cache_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2839,7 +2998,7 @@ func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
 func (*DescribeResponse) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{35}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *DescribeResponse) GetMaxMessageBytes() uint64 {
@@ -2902,7 +3061,7 @@ type StampFile struct {
 
 func (x *StampFile) Reset() {
 	*x = StampFile{}
-	mi := &file_pannier_v1_cache_proto_msgTypes[36]
+	mi := &file_pannier_v1_cache_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2914,7 +3073,7 @@ func (x *StampFile) String() string {
 func (*StampFile) ProtoMessage() {}
 
 func (x *StampFile) ProtoReflect() protoreflect.Message {
-	mi := &file_pannier_v1_cache_proto_msgTypes[36]
+	mi := &file_pannier_v1_cache_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2927,7 +3086,7 @@ func (x *StampFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StampFile.ProtoReflect.Descriptor instead.
 func (*StampFile) Descriptor() ([]byte, []int) {
-	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{36}
+	return file_pannier_v1_cache_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *StampFile) GetPath() string {
@@ -2963,7 +3122,7 @@ var File_pannier_v1_cache_proto protoreflect.FileDescriptor
 const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\n" +
 	"\x16pannier/v1/cache.proto\x12\n" +
-	"pannier.v1\"\xe6\x02\n" +
+	"pannier.v1\"\x88\x03\n" +
 	"\n" +
 	"GetRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10\n" +
@@ -2978,7 +3137,8 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\tnear_hits\x18\b \x01(\rR\bnearHits\x12&\n" +
 	"\x0fother_near_hits\x18\t \x01(\x04R\rotherNearHits\x12!\n" +
 	"\frequired_tag\x18\n" +
-	" \x01(\tR\vrequiredTag\"\x82\x03\n" +
+	" \x01(\tR\vrequiredTag\x12 \n" +
+	"\vundecodable\x18\v \x03(\aR\vundecodable\"\x82\x03\n" +
 	"\vGetResponse\x12-\n" +
 	"\aoutcome\x18\x01 \x01(\x0e2\x13.pannier.v1.OutcomeR\aoutcome\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value\x12$\n" +
@@ -3006,7 +3166,7 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1e\n" +
 	"\vdid_not_fit\x18\x03 \x01(\bR\tdidNotFit\x12\x1f\n" +
 	"\vis_stopping\x18\x04 \x01(\bR\n" +
-	"isStopping\"\xc9\x02\n" +
+	"isStopping\"\xeb\x02\n" +
 	"\x0eGetManyRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04keys\x18\x02 \x03(\tR\x04keys\x12\x1d\n" +
@@ -3018,7 +3178,8 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\n" +
 	"want_reuse\x18\a \x01(\bR\twantReuse\x12\x1b\n" +
 	"\tnear_hits\x18\b \x03(\rR\bnearHits\x12&\n" +
-	"\x0fother_near_hits\x18\t \x01(\x04R\rotherNearHits\"D\n" +
+	"\x0fother_near_hits\x18\t \x01(\x04R\rotherNearHits\x12 \n" +
+	"\vundecodable\x18\v \x03(\aR\vundecodable\"D\n" +
 	"\x0fGetManyResponse\x121\n" +
 	"\aresults\x18\x01 \x03(\v2\x17.pannier.v1.GetResponseR\aresults\"e\n" +
 	"\x10GetStreamRequest\x12,\n" +
@@ -3053,10 +3214,16 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\rauthoritative\x18\x05 \x01(\bR\rauthoritative\x12\x1f\n" +
 	"\vfrom_writer\x18\x06 \x01(\bR\n" +
 	"fromWriter\x12\x1b\n" +
-	"\tmissed_at\x18\a \x01(\x04R\bmissedAt\"T\n" +
+	"\tmissed_at\x18\a \x01(\x04R\bmissedAt\"\x83\x01\n" +
 	"\vSetResponse\x12\x18\n" +
 	"\aapplied\x18\x01 \x01(\bR\aapplied\x12+\n" +
-	"\x11consistency_token\x18\x02 \x01(\tR\x10consistencyToken\"\x8a\x01\n" +
+	"\x11consistency_token\x18\x02 \x01(\tR\x10consistencyToken\x12-\n" +
+	"\afailure\x18\x03 \x01(\v2\x13.pannier.v1.FailureR\afailure\"Z\n" +
+	"\x0eSetManyRequest\x12\x1c\n" +
+	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12*\n" +
+	"\x04sets\x18\x02 \x03(\v2\x16.pannier.v1.SetRequestR\x04sets\"D\n" +
+	"\x0fSetManyResponse\x121\n" +
+	"\aresults\x18\x01 \x03(\v2\x17.pannier.v1.SetResponseR\aresults\"\x8a\x01\n" +
 	"\n" +
 	"AddRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10\n" +
@@ -3091,7 +3258,7 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\x03key\x18\x02 \x01(\tR\x03key\"W\n" +
 	"\x0eDeleteResponse\x12\x18\n" +
 	"\aexisted\x18\x01 \x01(\bR\aexisted\x12+\n" +
-	"\x11consistency_token\x18\x02 \x01(\tR\x10consistencyToken\"\xc5\x02\n" +
+	"\x11consistency_token\x18\x02 \x01(\tR\x10consistencyToken\"\xe6\x02\n" +
 	"\vFillRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12\x14\n" +
@@ -3101,7 +3268,10 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\afailure\x18\x06 \x01(\v2\x13.pannier.v1.FailureH\x00R\afailure\x12-\n" +
 	"\x06absent\x18\a \x01(\v2\x13.pannier.v1.AbsenceH\x00R\x06absent\x12\x13\n" +
 	"\x05as_of\x18\b \x01(\x04R\x04asOf\x12\x1f\n" +
-	"\fas_of_age_ms\x18\t \x01(\x04R\tasOfAgeMsB\b\n" +
+	"\fas_of_age_ms\x18\t \x01(\x04R\tasOfAgeMs\x12\x1f\n" +
+	"\vvalue_bytes\x18\n" +
+	" \x01(\x04R\n" +
+	"valueBytesB\b\n" +
 	"\x06result\"8\n" +
 	"\aAbsence\x12\x12\n" +
 	"\x04tags\x18\x01 \x03(\tR\x04tags\x12\x19\n" +
@@ -3121,7 +3291,7 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"2\n" +
 	"\x13RenewLeasesResponse\x12\x1b\n" +
-	"\tlost_keys\x18\x01 \x03(\tR\blostKeys\"\xc5\x02\n" +
+	"\tlost_keys\x18\x01 \x03(\tR\blostKeys\"\xe8\x02\n" +
 	"\x11InvalidateRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04keys\x18\x02 \x03(\tR\x04keys\x12\x12\n" +
@@ -3130,15 +3300,17 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\x0ewait_for_fleet\x18\x05 \x01(\bR\fwaitForFleet\x12Q\n" +
 	"\fmin_versions\x18\x06 \x03(\v2..pannier.v1.InvalidateRequest.MinVersionsEntryR\vminVersions\x12\x1f\n" +
 	"\vcopies_only\x18\a \x01(\bR\n" +
-	"copiesOnly\x1a>\n" +
+	"copiesOnly\x12!\n" +
+	"\fskip_invalid\x18\b \x01(\bR\vskipInvalid\x1a>\n" +
 	"\x10MinVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xb5\x01\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xcf\x01\n" +
 	"\x12InvalidateResponse\x12+\n" +
 	"\x11consistency_token\x18\x01 \x01(\tR\x10consistencyToken\x12\x1c\n" +
 	"\tconfirmed\x18\x02 \x03(\tR\tconfirmed\x12#\n" +
 	"\rtrust_expired\x18\x03 \x03(\tR\ftrustExpired\x12/\n" +
-	"\x13unconfirmed_regions\x18\x04 \x03(\tR\x12unconfirmedRegions\"X\n" +
+	"\x13unconfirmed_regions\x18\x04 \x03(\tR\x12unconfirmedRegions\x12\x18\n" +
+	"\askipped\x18\x05 \x03(\tR\askipped\"X\n" +
 	"\x0ePrewarmRequest\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04keys\x18\x02 \x03(\tR\x04keys\x12\x14\n" +
@@ -3192,12 +3364,13 @@ const file_pannier_v1_cache_proto_rawDesc = "" +
 	"\x18WHEN_LOADING_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11WHEN_LOADING_WAIT\x10\x01\x12\x16\n" +
 	"\x12WHEN_LOADING_STALE\x10\x02\x12\x17\n" +
-	"\x13WHEN_LOADING_RETURN\x10\x032\xfd\a\n" +
+	"\x13WHEN_LOADING_RETURN\x10\x032\xc1\b\n" +
 	"\fCacheService\x126\n" +
 	"\x03Get\x12\x16.pannier.v1.GetRequest\x1a\x17.pannier.v1.GetResponse\x12B\n" +
 	"\aGetMany\x12\x1a.pannier.v1.GetManyRequest\x1a\x1b.pannier.v1.GetManyResponse\x12L\n" +
 	"\tGetStream\x12\x1c.pannier.v1.GetStreamRequest\x1a\x1d.pannier.v1.GetStreamResponse(\x010\x01\x126\n" +
-	"\x03Set\x12\x16.pannier.v1.SetRequest\x1a\x17.pannier.v1.SetResponse\x126\n" +
+	"\x03Set\x12\x16.pannier.v1.SetRequest\x1a\x17.pannier.v1.SetResponse\x12B\n" +
+	"\aSetMany\x12\x1a.pannier.v1.SetManyRequest\x1a\x1b.pannier.v1.SetManyResponse\x126\n" +
 	"\x03Add\x12\x16.pannier.v1.AddRequest\x1a\x17.pannier.v1.AddResponse\x12H\n" +
 	"\tIncrement\x12\x1c.pannier.v1.IncrementRequest\x1a\x1d.pannier.v1.IncrementResponse\x12<\n" +
 	"\x05Touch\x12\x18.pannier.v1.TouchRequest\x1a\x19.pannier.v1.TouchResponse\x12?\n" +
@@ -3227,7 +3400,7 @@ func file_pannier_v1_cache_proto_rawDescGZIP() []byte {
 }
 
 var file_pannier_v1_cache_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_pannier_v1_cache_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
+var file_pannier_v1_cache_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
 var file_pannier_v1_cache_proto_goTypes = []any{
 	(Outcome)(0),                // 0: pannier.v1.Outcome
 	(Tier)(0),                   // 1: pannier.v1.Tier
@@ -3245,34 +3418,36 @@ var file_pannier_v1_cache_proto_goTypes = []any{
 	(*CacheRecord)(nil),         // 13: pannier.v1.CacheRecord
 	(*SetRequest)(nil),          // 14: pannier.v1.SetRequest
 	(*SetResponse)(nil),         // 15: pannier.v1.SetResponse
-	(*AddRequest)(nil),          // 16: pannier.v1.AddRequest
-	(*AddResponse)(nil),         // 17: pannier.v1.AddResponse
-	(*IncrementRequest)(nil),    // 18: pannier.v1.IncrementRequest
-	(*IncrementResponse)(nil),   // 19: pannier.v1.IncrementResponse
-	(*TouchRequest)(nil),        // 20: pannier.v1.TouchRequest
-	(*TouchResponse)(nil),       // 21: pannier.v1.TouchResponse
-	(*DeleteRequest)(nil),       // 22: pannier.v1.DeleteRequest
-	(*DeleteResponse)(nil),      // 23: pannier.v1.DeleteResponse
-	(*FillRequest)(nil),         // 24: pannier.v1.FillRequest
-	(*Absence)(nil),             // 25: pannier.v1.Absence
-	(*FillResponse)(nil),        // 26: pannier.v1.FillResponse
-	(*FillManyRequest)(nil),     // 27: pannier.v1.FillManyRequest
-	(*FillManyResponse)(nil),    // 28: pannier.v1.FillManyResponse
-	(*RenewLeasesRequest)(nil),  // 29: pannier.v1.RenewLeasesRequest
-	(*RenewLeasesResponse)(nil), // 30: pannier.v1.RenewLeasesResponse
-	(*InvalidateRequest)(nil),   // 31: pannier.v1.InvalidateRequest
-	(*InvalidateResponse)(nil),  // 32: pannier.v1.InvalidateResponse
-	(*PrewarmRequest)(nil),      // 33: pannier.v1.PrewarmRequest
-	(*PrewarmResponse)(nil),     // 34: pannier.v1.PrewarmResponse
-	(*WatchRequest)(nil),        // 35: pannier.v1.WatchRequest
-	(*WatchResponse)(nil),       // 36: pannier.v1.WatchResponse
-	(*DescribeRequest)(nil),     // 37: pannier.v1.DescribeRequest
-	(*DescribeResponse)(nil),    // 38: pannier.v1.DescribeResponse
-	(*StampFile)(nil),           // 39: pannier.v1.StampFile
-	nil,                         // 40: pannier.v1.RenewLeasesRequest.LeasesEntry
-	nil,                         // 41: pannier.v1.InvalidateRequest.MinVersionsEntry
-	nil,                         // 42: pannier.v1.PrewarmResponse.FailuresEntry
-	nil,                         // 43: pannier.v1.DescribeResponse.MaxValueBytesEntry
+	(*SetManyRequest)(nil),      // 16: pannier.v1.SetManyRequest
+	(*SetManyResponse)(nil),     // 17: pannier.v1.SetManyResponse
+	(*AddRequest)(nil),          // 18: pannier.v1.AddRequest
+	(*AddResponse)(nil),         // 19: pannier.v1.AddResponse
+	(*IncrementRequest)(nil),    // 20: pannier.v1.IncrementRequest
+	(*IncrementResponse)(nil),   // 21: pannier.v1.IncrementResponse
+	(*TouchRequest)(nil),        // 22: pannier.v1.TouchRequest
+	(*TouchResponse)(nil),       // 23: pannier.v1.TouchResponse
+	(*DeleteRequest)(nil),       // 24: pannier.v1.DeleteRequest
+	(*DeleteResponse)(nil),      // 25: pannier.v1.DeleteResponse
+	(*FillRequest)(nil),         // 26: pannier.v1.FillRequest
+	(*Absence)(nil),             // 27: pannier.v1.Absence
+	(*FillResponse)(nil),        // 28: pannier.v1.FillResponse
+	(*FillManyRequest)(nil),     // 29: pannier.v1.FillManyRequest
+	(*FillManyResponse)(nil),    // 30: pannier.v1.FillManyResponse
+	(*RenewLeasesRequest)(nil),  // 31: pannier.v1.RenewLeasesRequest
+	(*RenewLeasesResponse)(nil), // 32: pannier.v1.RenewLeasesResponse
+	(*InvalidateRequest)(nil),   // 33: pannier.v1.InvalidateRequest
+	(*InvalidateResponse)(nil),  // 34: pannier.v1.InvalidateResponse
+	(*PrewarmRequest)(nil),      // 35: pannier.v1.PrewarmRequest
+	(*PrewarmResponse)(nil),     // 36: pannier.v1.PrewarmResponse
+	(*WatchRequest)(nil),        // 37: pannier.v1.WatchRequest
+	(*WatchResponse)(nil),       // 38: pannier.v1.WatchResponse
+	(*DescribeRequest)(nil),     // 39: pannier.v1.DescribeRequest
+	(*DescribeResponse)(nil),    // 40: pannier.v1.DescribeResponse
+	(*StampFile)(nil),           // 41: pannier.v1.StampFile
+	nil,                         // 42: pannier.v1.RenewLeasesRequest.LeasesEntry
+	nil,                         // 43: pannier.v1.InvalidateRequest.MinVersionsEntry
+	nil,                         // 44: pannier.v1.PrewarmResponse.FailuresEntry
+	nil,                         // 45: pannier.v1.DescribeResponse.MaxValueBytesEntry
 }
 var file_pannier_v1_cache_proto_depIdxs = []int32{
 	2,  // 0: pannier.v1.GetRequest.when_loading:type_name -> pannier.v1.WhenLoading
@@ -3287,54 +3462,59 @@ var file_pannier_v1_cache_proto_depIdxs = []int32{
 	12, // 9: pannier.v1.GetStreamResponse.answers:type_name -> pannier.v1.StreamAnswer
 	4,  // 10: pannier.v1.StreamAnswer.response:type_name -> pannier.v1.GetResponse
 	13, // 11: pannier.v1.SetRequest.record:type_name -> pannier.v1.CacheRecord
-	13, // 12: pannier.v1.AddRequest.record:type_name -> pannier.v1.CacheRecord
-	13, // 13: pannier.v1.FillRequest.record:type_name -> pannier.v1.CacheRecord
-	6,  // 14: pannier.v1.FillRequest.failure:type_name -> pannier.v1.Failure
-	25, // 15: pannier.v1.FillRequest.absent:type_name -> pannier.v1.Absence
-	6,  // 16: pannier.v1.FillResponse.failure:type_name -> pannier.v1.Failure
-	24, // 17: pannier.v1.FillManyRequest.fills:type_name -> pannier.v1.FillRequest
-	26, // 18: pannier.v1.FillManyResponse.results:type_name -> pannier.v1.FillResponse
-	40, // 19: pannier.v1.RenewLeasesRequest.leases:type_name -> pannier.v1.RenewLeasesRequest.LeasesEntry
-	41, // 20: pannier.v1.InvalidateRequest.min_versions:type_name -> pannier.v1.InvalidateRequest.MinVersionsEntry
-	42, // 21: pannier.v1.PrewarmResponse.failures:type_name -> pannier.v1.PrewarmResponse.FailuresEntry
-	39, // 22: pannier.v1.DescribeResponse.stamp_file:type_name -> pannier.v1.StampFile
-	43, // 23: pannier.v1.DescribeResponse.max_value_bytes:type_name -> pannier.v1.DescribeResponse.MaxValueBytesEntry
-	6,  // 24: pannier.v1.PrewarmResponse.FailuresEntry.value:type_name -> pannier.v1.Failure
-	3,  // 25: pannier.v1.CacheService.Get:input_type -> pannier.v1.GetRequest
-	7,  // 26: pannier.v1.CacheService.GetMany:input_type -> pannier.v1.GetManyRequest
-	9,  // 27: pannier.v1.CacheService.GetStream:input_type -> pannier.v1.GetStreamRequest
-	14, // 28: pannier.v1.CacheService.Set:input_type -> pannier.v1.SetRequest
-	16, // 29: pannier.v1.CacheService.Add:input_type -> pannier.v1.AddRequest
-	18, // 30: pannier.v1.CacheService.Increment:input_type -> pannier.v1.IncrementRequest
-	20, // 31: pannier.v1.CacheService.Touch:input_type -> pannier.v1.TouchRequest
-	22, // 32: pannier.v1.CacheService.Delete:input_type -> pannier.v1.DeleteRequest
-	24, // 33: pannier.v1.CacheService.Fill:input_type -> pannier.v1.FillRequest
-	27, // 34: pannier.v1.CacheService.FillMany:input_type -> pannier.v1.FillManyRequest
-	29, // 35: pannier.v1.CacheService.RenewLeases:input_type -> pannier.v1.RenewLeasesRequest
-	31, // 36: pannier.v1.CacheService.Invalidate:input_type -> pannier.v1.InvalidateRequest
-	33, // 37: pannier.v1.CacheService.Prewarm:input_type -> pannier.v1.PrewarmRequest
-	35, // 38: pannier.v1.CacheService.Watch:input_type -> pannier.v1.WatchRequest
-	37, // 39: pannier.v1.CacheService.Describe:input_type -> pannier.v1.DescribeRequest
-	4,  // 40: pannier.v1.CacheService.Get:output_type -> pannier.v1.GetResponse
-	8,  // 41: pannier.v1.CacheService.GetMany:output_type -> pannier.v1.GetManyResponse
-	11, // 42: pannier.v1.CacheService.GetStream:output_type -> pannier.v1.GetStreamResponse
-	15, // 43: pannier.v1.CacheService.Set:output_type -> pannier.v1.SetResponse
-	17, // 44: pannier.v1.CacheService.Add:output_type -> pannier.v1.AddResponse
-	19, // 45: pannier.v1.CacheService.Increment:output_type -> pannier.v1.IncrementResponse
-	21, // 46: pannier.v1.CacheService.Touch:output_type -> pannier.v1.TouchResponse
-	23, // 47: pannier.v1.CacheService.Delete:output_type -> pannier.v1.DeleteResponse
-	26, // 48: pannier.v1.CacheService.Fill:output_type -> pannier.v1.FillResponse
-	28, // 49: pannier.v1.CacheService.FillMany:output_type -> pannier.v1.FillManyResponse
-	30, // 50: pannier.v1.CacheService.RenewLeases:output_type -> pannier.v1.RenewLeasesResponse
-	32, // 51: pannier.v1.CacheService.Invalidate:output_type -> pannier.v1.InvalidateResponse
-	34, // 52: pannier.v1.CacheService.Prewarm:output_type -> pannier.v1.PrewarmResponse
-	36, // 53: pannier.v1.CacheService.Watch:output_type -> pannier.v1.WatchResponse
-	38, // 54: pannier.v1.CacheService.Describe:output_type -> pannier.v1.DescribeResponse
-	40, // [40:55] is the sub-list for method output_type
-	25, // [25:40] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	6,  // 12: pannier.v1.SetResponse.failure:type_name -> pannier.v1.Failure
+	14, // 13: pannier.v1.SetManyRequest.sets:type_name -> pannier.v1.SetRequest
+	15, // 14: pannier.v1.SetManyResponse.results:type_name -> pannier.v1.SetResponse
+	13, // 15: pannier.v1.AddRequest.record:type_name -> pannier.v1.CacheRecord
+	13, // 16: pannier.v1.FillRequest.record:type_name -> pannier.v1.CacheRecord
+	6,  // 17: pannier.v1.FillRequest.failure:type_name -> pannier.v1.Failure
+	27, // 18: pannier.v1.FillRequest.absent:type_name -> pannier.v1.Absence
+	6,  // 19: pannier.v1.FillResponse.failure:type_name -> pannier.v1.Failure
+	26, // 20: pannier.v1.FillManyRequest.fills:type_name -> pannier.v1.FillRequest
+	28, // 21: pannier.v1.FillManyResponse.results:type_name -> pannier.v1.FillResponse
+	42, // 22: pannier.v1.RenewLeasesRequest.leases:type_name -> pannier.v1.RenewLeasesRequest.LeasesEntry
+	43, // 23: pannier.v1.InvalidateRequest.min_versions:type_name -> pannier.v1.InvalidateRequest.MinVersionsEntry
+	44, // 24: pannier.v1.PrewarmResponse.failures:type_name -> pannier.v1.PrewarmResponse.FailuresEntry
+	41, // 25: pannier.v1.DescribeResponse.stamp_file:type_name -> pannier.v1.StampFile
+	45, // 26: pannier.v1.DescribeResponse.max_value_bytes:type_name -> pannier.v1.DescribeResponse.MaxValueBytesEntry
+	6,  // 27: pannier.v1.PrewarmResponse.FailuresEntry.value:type_name -> pannier.v1.Failure
+	3,  // 28: pannier.v1.CacheService.Get:input_type -> pannier.v1.GetRequest
+	7,  // 29: pannier.v1.CacheService.GetMany:input_type -> pannier.v1.GetManyRequest
+	9,  // 30: pannier.v1.CacheService.GetStream:input_type -> pannier.v1.GetStreamRequest
+	14, // 31: pannier.v1.CacheService.Set:input_type -> pannier.v1.SetRequest
+	16, // 32: pannier.v1.CacheService.SetMany:input_type -> pannier.v1.SetManyRequest
+	18, // 33: pannier.v1.CacheService.Add:input_type -> pannier.v1.AddRequest
+	20, // 34: pannier.v1.CacheService.Increment:input_type -> pannier.v1.IncrementRequest
+	22, // 35: pannier.v1.CacheService.Touch:input_type -> pannier.v1.TouchRequest
+	24, // 36: pannier.v1.CacheService.Delete:input_type -> pannier.v1.DeleteRequest
+	26, // 37: pannier.v1.CacheService.Fill:input_type -> pannier.v1.FillRequest
+	29, // 38: pannier.v1.CacheService.FillMany:input_type -> pannier.v1.FillManyRequest
+	31, // 39: pannier.v1.CacheService.RenewLeases:input_type -> pannier.v1.RenewLeasesRequest
+	33, // 40: pannier.v1.CacheService.Invalidate:input_type -> pannier.v1.InvalidateRequest
+	35, // 41: pannier.v1.CacheService.Prewarm:input_type -> pannier.v1.PrewarmRequest
+	37, // 42: pannier.v1.CacheService.Watch:input_type -> pannier.v1.WatchRequest
+	39, // 43: pannier.v1.CacheService.Describe:input_type -> pannier.v1.DescribeRequest
+	4,  // 44: pannier.v1.CacheService.Get:output_type -> pannier.v1.GetResponse
+	8,  // 45: pannier.v1.CacheService.GetMany:output_type -> pannier.v1.GetManyResponse
+	11, // 46: pannier.v1.CacheService.GetStream:output_type -> pannier.v1.GetStreamResponse
+	15, // 47: pannier.v1.CacheService.Set:output_type -> pannier.v1.SetResponse
+	17, // 48: pannier.v1.CacheService.SetMany:output_type -> pannier.v1.SetManyResponse
+	19, // 49: pannier.v1.CacheService.Add:output_type -> pannier.v1.AddResponse
+	21, // 50: pannier.v1.CacheService.Increment:output_type -> pannier.v1.IncrementResponse
+	23, // 51: pannier.v1.CacheService.Touch:output_type -> pannier.v1.TouchResponse
+	25, // 52: pannier.v1.CacheService.Delete:output_type -> pannier.v1.DeleteResponse
+	28, // 53: pannier.v1.CacheService.Fill:output_type -> pannier.v1.FillResponse
+	30, // 54: pannier.v1.CacheService.FillMany:output_type -> pannier.v1.FillManyResponse
+	32, // 55: pannier.v1.CacheService.RenewLeases:output_type -> pannier.v1.RenewLeasesResponse
+	34, // 56: pannier.v1.CacheService.Invalidate:output_type -> pannier.v1.InvalidateResponse
+	36, // 57: pannier.v1.CacheService.Prewarm:output_type -> pannier.v1.PrewarmResponse
+	38, // 58: pannier.v1.CacheService.Watch:output_type -> pannier.v1.WatchResponse
+	40, // 59: pannier.v1.CacheService.Describe:output_type -> pannier.v1.DescribeResponse
+	44, // [44:60] is the sub-list for method output_type
+	28, // [28:44] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_pannier_v1_cache_proto_init() }
@@ -3342,7 +3522,7 @@ func file_pannier_v1_cache_proto_init() {
 	if File_pannier_v1_cache_proto != nil {
 		return
 	}
-	file_pannier_v1_cache_proto_msgTypes[21].OneofWrappers = []any{
+	file_pannier_v1_cache_proto_msgTypes[23].OneofWrappers = []any{
 		(*FillRequest_Record)(nil),
 		(*FillRequest_NotFound)(nil),
 		(*FillRequest_Failure)(nil),
@@ -3354,7 +3534,7 @@ func file_pannier_v1_cache_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_pannier_v1_cache_proto_rawDesc), len(file_pannier_v1_cache_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   41,
+			NumMessages:   43,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

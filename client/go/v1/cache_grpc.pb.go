@@ -23,6 +23,7 @@ const (
 	CacheService_GetMany_FullMethodName     = "/pannier.v1.CacheService/GetMany"
 	CacheService_GetStream_FullMethodName   = "/pannier.v1.CacheService/GetStream"
 	CacheService_Set_FullMethodName         = "/pannier.v1.CacheService/Set"
+	CacheService_SetMany_FullMethodName     = "/pannier.v1.CacheService/SetMany"
 	CacheService_Add_FullMethodName         = "/pannier.v1.CacheService/Add"
 	CacheService_Increment_FullMethodName   = "/pannier.v1.CacheService/Increment"
 	CacheService_Touch_FullMethodName       = "/pannier.v1.CacheService/Touch"
@@ -50,6 +51,8 @@ type CacheServiceClient interface {
 	GetStream(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[GetStreamRequest, GetStreamResponse], error)
 	// Writes one key, as the namespace's write mode says.
 	Set(ctx context.Context, in *SetRequest, opts ...grpc.CallOption) (*SetResponse, error)
+	// Writes many keys, each as its own Set would. One key's failure leaves the others intact.
+	SetMany(ctx context.Context, in *SetManyRequest, opts ...grpc.CallOption) (*SetManyResponse, error)
 	// Stores a value only if its key is absent.
 	//
 	// Add, Increment, Touch and Delete are for namespaces with no origin. Each is atomic across the
@@ -125,6 +128,16 @@ func (c *cacheServiceClient) Set(ctx context.Context, in *SetRequest, opts ...gr
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SetResponse)
 	err := c.cc.Invoke(ctx, CacheService_Set_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *cacheServiceClient) SetMany(ctx context.Context, in *SetManyRequest, opts ...grpc.CallOption) (*SetManyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SetManyResponse)
+	err := c.cc.Invoke(ctx, CacheService_SetMany_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -273,6 +286,8 @@ type CacheServiceServer interface {
 	GetStream(grpc.BidiStreamingServer[GetStreamRequest, GetStreamResponse]) error
 	// Writes one key, as the namespace's write mode says.
 	Set(context.Context, *SetRequest) (*SetResponse, error)
+	// Writes many keys, each as its own Set would. One key's failure leaves the others intact.
+	SetMany(context.Context, *SetManyRequest) (*SetManyResponse, error)
 	// Stores a value only if its key is absent.
 	//
 	// Add, Increment, Touch and Delete are for namespaces with no origin. Each is atomic across the
@@ -322,6 +337,9 @@ func (UnimplementedCacheServiceServer) GetStream(grpc.BidiStreamingServer[GetStr
 }
 func (UnimplementedCacheServiceServer) Set(context.Context, *SetRequest) (*SetResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Set not implemented")
+}
+func (UnimplementedCacheServiceServer) SetMany(context.Context, *SetManyRequest) (*SetManyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetMany not implemented")
 }
 func (UnimplementedCacheServiceServer) Add(context.Context, *AddRequest) (*AddResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Add not implemented")
@@ -434,6 +452,24 @@ func _CacheService_Set_Handler(srv interface{}, ctx context.Context, dec func(in
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(CacheServiceServer).Set(ctx, req.(*SetRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _CacheService_SetMany_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetManyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CacheServiceServer).SetMany(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: CacheService_SetMany_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CacheServiceServer).SetMany(ctx, req.(*SetManyRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -640,6 +676,10 @@ var CacheService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Set",
 			Handler:    _CacheService_Set_Handler,
+		},
+		{
+			MethodName: "SetMany",
+			Handler:    _CacheService_SetMany_Handler,
 		},
 		{
 			MethodName: "Add",

@@ -25,10 +25,14 @@ export interface Entry {
   readonly kind: "key" | "tag" | "all";
   readonly name: string;
   readonly copiesOnly?: boolean;
+  /** For a key: no lower version may be cached. A new entry takes over a higher one. */
+  minVersion?: bigint;
 }
 
 export class Backlog {
   reconnects = 0;
+  /** How many entries have been given up. */
+  lost = 0;
   readonly #entries = new Map<string, Entry>();
   readonly #held = new Set<Entry>();
   /** The namespaces that have found no room since the backlog was last empty. */
@@ -45,13 +49,13 @@ export class Backlog {
 
   /** Takes entries of one namespace, and returns whether all of them found room. */
   add(entries: Entry[]): boolean {
-    let foundRoom = true;
+    const lostBefore = this.lost;
     for (const entry of entries) {
       if (this.#hasRoom(entry)) this.#put(entry);
-      else foundRoom = false;
+      else this.lost++;
       if (this.#bytes.copiesOnly > MAX_BYTES) this.#tradeCopies();
     }
-    if (foundRoom) return true;
+    if (this.lost === lostBefore) return true;
     const { namespace } = entries[0] as Entry;
     this.#put(allCopiesOf(namespace));
     if (!this.#warnedOf.has(namespace)) warn(notKept(namespace));
@@ -80,6 +84,16 @@ export class Backlog {
     if (this.size === 0) this.#warnedOf.clear();
   }
 
+  /** Gives up entries of one namespace that a sidecar has refused. */
+  lose(entries: Entry[], cause: string): void {
+    if (!entries[0]) return;
+    this.lost += entries.length;
+    this.settle(entries);
+    warn(
+      `${describe(entries.length, entries[0].namespace)} lost, since the sidecar refused: ${cause}`,
+    );
+  }
+
   /** Takes the count of reconnects from before the entries were sent. */
   hold(entries: Entry[], reconnects: number): void {
     if (reconnects !== this.reconnects) return;
@@ -103,6 +117,8 @@ export class Backlog {
   #put(entry: Entry): void {
     const earlier = this.#entries.get(idOf(entry));
     if (earlier) this.#remove(earlier);
+    if ((earlier?.minVersion ?? 0n) > (entry.minVersion ?? 0n))
+      entry.minVersion = earlier?.minVersion;
     this.#entries.set(idOf(entry), entry);
     this.#bytes[sortOf(entry)] += weightOf(entry);
   }
@@ -125,7 +141,11 @@ export class Backlog {
 }
 
 export function splitEntries(entries: Entry[], limits: Limits): Entry[][] {
-  return split(entries, limits, ({ name }) => Buffer.byteLength(name));
+  return split(
+    entries,
+    limits,
+    ({ name, minVersion }) => Buffer.byteLength(name) * (minVersion ? 2 : 1),
+  );
 }
 
 /** Takes entries of one namespace and sort. */
@@ -133,13 +153,21 @@ export function requestOf(entries: Entry[]): InvalidateRequest {
   const names = (kind: Entry["kind"]) => entries.filter((e) => e.kind === kind).map((e) => e.name);
   const { namespace, copiesOnly } = entries[0] as Entry;
   const all = names("all").length > 0;
-  return { namespace, keys: names("key"), tags: names("tag"), all, copiesOnly };
+  const minVersions = new Map<string, bigint>();
+  for (const { name, minVersion } of entries) if (minVersion) minVersions.set(name, minVersion);
+  return { namespace, keys: names("key"), tags: names("tag"), all, copiesOnly, minVersions };
+}
+
+/** Begins a sentence about some of a namespace's invalidations. */
+export function describe(count: number, namespace: string): string {
+  const where = `in ${JSON.stringify(namespace)}`;
+  return count === 1 ? `an invalidation ${where} is` : `${count} invalidations ${where} are`;
 }
 
 export function notKept(namespace: string): string {
   return (
-    `an invalidation in ${JSON.stringify(namespace)} was not kept, since too many are waiting: ` +
-    "the namespace's copies will be dropped instead, but an original that it named may stay"
+    `${describe(1, namespace)} lost: it was not kept, since too many are waiting. ` +
+    "The namespace's copies will be dropped instead, but an original that it named may stay"
   );
 }
 

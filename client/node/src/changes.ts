@@ -3,11 +3,30 @@
 import { type Entry, notKept, requestOf, splitEntries } from "./backlog.js";
 import { methods } from "./connection.js";
 import type { CallOptions, Context } from "./context.js";
-import { InvalidRequestError, isUnrecorded, LimitExceededError, withNote } from "./errors.js";
-import type { InvalidateResponse } from "./generated/pannier/v1/cache.js";
+import {
+  errorOf,
+  InvalidRequestError,
+  isUnrecorded,
+  LimitExceededError,
+  PannierError,
+  Status,
+  withNote,
+} from "./errors.js";
+import type { InvalidateResponse, SetRequest, SetResponse } from "./generated/pannier/v1/cache.js";
 import type { Method } from "./grpc.js";
-import { checkName, distinct, type Names } from "./limits.js";
+import { type ByKey, checkName, distinct, mapOf, type Names, split } from "./limits.js";
+import type { Link } from "./link.js";
+import { bytesOfWrite, uint64 } from "./records.js";
 import { checkSize } from "./resender.js";
+import { explain } from "./too-large.js";
+import type { Patience } from "./waiting.js";
+
+// These refuse a Set whatever its key, so they are the failure of a whole batch.
+const REFUSES_ALL = new Set<number>([
+  Status.notFound,
+  Status.permissionDenied,
+  Status.unauthenticated,
+]);
 
 export interface InvalidateOptions extends CallOptions {
   keys?: Names;
@@ -16,6 +35,8 @@ export interface InvalidateOptions extends CallOptions {
   all?: boolean;
   /** Resolve only when no pod can still serve the old values. */
   waitForFleet?: boolean;
+  /** For any of the keys: never cache a version below this, even if a lagging source returns one. */
+  minVersions?: ByKey<bigint | number>;
 }
 
 /** The lists are filled only with `waitForFleet`. */
@@ -35,8 +56,16 @@ export async function invalidate(
   if (options.keys === undefined && options.tags === undefined && !options.all) {
     throw new InvalidRequestError("nothing to invalidate: give keys, tags or all");
   }
+  const keys = distinct(options.keys);
+  const versions = mapOf("minVersions", options.minVersions ?? []);
+  if (keys.filter((key) => versions.has(key)).length < versions.size) {
+    throw new InvalidRequestError("minVersions names a key that is not in keys");
+  }
   const entries: Entry[] = [
-    ...distinct(options.keys).map((name) => ({ namespace, kind: "key" as const, name })),
+    ...keys.map((name) => {
+      const minVersion = uint64("each of minVersions", versions.get(name) ?? 0n);
+      return { namespace, kind: "key" as const, name, minVersion };
+    }),
     ...distinct(options.tags).map((name) => ({ namespace, kind: "tag" as const, name })),
     ...(options.all ? [{ namespace, kind: "all" as const, name: "" }] : []),
   ];
@@ -80,6 +109,7 @@ async function sendOrKeep(
     if (unrecorded) throw unrecorded;
     return receiptOf(reply);
   } catch (error) {
+    context.countFailure(error);
     if (error instanceof InvalidRequestError) throw error;
     const failure = keep(context, entries, error);
     if (isUnrecorded(error)) resender.backlog.hold(entries, reconnects);
@@ -87,29 +117,110 @@ async function sendOrKeep(
   }
 }
 
-/**
- * Sends a Set or a Delete. Unless it is carried out or refused, its key may hold an old value.
- * After a Set, an original stays, whether it is the old one or the new one.
- */
-export async function change<Request extends { namespace?: string; key?: string }, Response>(
+/** Sends a call that changes one key atomically. It is never repeated, and nothing is kept. */
+export function changeOnce<Request extends { key?: string }, Response>(
   context: Context,
   method: Method<Request, Response>,
-  request: NoInfer<Request> & { namespace: string; key: string },
+  request: NoInfer<Request> & { key: string },
   options: CallOptions | undefined,
 ): Promise<Response> {
-  const name = checkName(request.key);
-  const patience = context.patience(options);
+  checkName(request.key);
   context.localLoads.forget();
-  const calling = context.link.call(method, request, patience);
+  return context
+    .counted(context.link.call(method, request, context.patience(options)))
+    .catch(async (error) => {
+      throw await explain(context, request, error);
+    });
+}
+
+export async function set(
+  context: Context,
+  request: SetRequest & { key: string },
+  options: CallOptions,
+): Promise<SetResponse> {
+  const setting = changeOnce(context, methods.set, request, options);
   try {
-    return await calling;
+    return await setting;
   } catch (error) {
-    const isSet = method.name === methods.set.name;
-    const isRefusedSet = isSet && error instanceof LimitExceededError;
-    if (error instanceof InvalidRequestError || isRefusedSet) throw error;
-    const entry: Entry = { namespace: request.namespace, kind: "key", name, copiesOnly: isSet };
-    throw keep(context, [entry], error);
+    throw keepCopies(context, [request], error);
   }
+}
+
+/** Gives each Set's reply, or its own failure. */
+export async function setMany(
+  context: Context,
+  sets: SetRequest[],
+  options: CallOptions,
+): Promise<(SetResponse | PannierError)[]> {
+  if (sets.length === 0) return [];
+  // A wrong timeout is refused here, where nothing is kept for it.
+  context.patience(options);
+  context.localLoads.forget();
+  const sending = sendSets(context.link, sets, () => context.patience(options));
+  const results = await context.counted(sending).catch((error) => {
+    throw keepCopies(context, sets, error);
+  });
+  context.countFailure(results.find((result) => result instanceof PannierError));
+  for (const [index, result] of results.entries()) {
+    if (!(result instanceof PannierError)) continue;
+    const failed = sets[index] as SetRequest;
+    const error = keepCopies(context, [failed], result) as PannierError;
+    results[index] = await explain(context, failed, error);
+  }
+  return results;
+}
+
+/** Sends Sets of one namespace in as few calls as fit, and gives each one's reply or failure. */
+export async function sendSets(
+  link: Link,
+  sets: SetRequest[],
+  patience: () => Patience,
+): Promise<(SetResponse | PannierError)[]> {
+  const sendOne = (request: SetRequest) =>
+    link.call(methods.set, request, patience()).catch((error) => {
+      const status = error instanceof PannierError ? error.status : undefined;
+      if (status === undefined || REFUSES_ALL.has(status)) throw error;
+      return error as PannierError;
+    });
+  const sendPart = async (part: SetRequest[]) => {
+    // A Set that is too large for any message is alone, and its failure is its own.
+    if (part.length === 1) return Promise.all(part.map(sendOne));
+    try {
+      const request = { namespace: part[0]?.namespace, sets: part };
+      const { results = [] } = await link.call(methods.setMany, request, patience());
+      return results.map((result) => (result.failure ? errorOf(result.failure) : result));
+    } catch (error) {
+      // A 0.2.0 sidecar has no SetMany.
+      if (!(error instanceof PannierError && error.status === Status.unimplemented)) throw error;
+      return Promise.all(part.map(sendOne));
+    }
+  };
+  const results = [];
+  for (const part of split(sets, await link.limits(patience()), bytesOfWrite)) {
+    results.push(await sendPart(part));
+  }
+  return results.flat();
+}
+
+/**
+ * Follows Sets that failed, and returns the error for the caller.
+ *
+ * Unless a writer's Set was refused, its key may hold an old copy. An original stays, whether it is
+ * the old one or the new one. A reader has changed nothing, so its Set needs no making up for.
+ */
+function keepCopies(context: Context, sets: SetRequest[], error: unknown): unknown {
+  if (error instanceof InvalidRequestError || error instanceof LimitExceededError) return error;
+  const entries = sets
+    .filter(({ asOf, fromWriter }) => fromWriter || !asOf)
+    .map(
+      ({ namespace = "", key = "" }): Entry => ({
+        namespace,
+        kind: "key",
+        name: key,
+        copiesOnly: true,
+      }),
+    );
+  return entries.length ? keep(context, entries, error) : error;
 }
 
 /** Returns the error for the caller, which says so if some entry was not kept. */

@@ -1,6 +1,6 @@
 import type { ConnectionOptions } from "node:tls";
 import { bytes, type Codec } from "./codecs.js";
-import { Context, type Settings } from "./context.js";
+import { Context, type Settings, type Stats } from "./context.js";
 import { checkName } from "./limits.js";
 import { Namespace } from "./namespace.js";
 import { Target } from "./target.js";
@@ -59,6 +59,11 @@ export class Client {
       throw new TypeError("a codec has encode and decode, as codecs.text and codecs.json() do");
     }
     return new Namespace(this.#context, checkName(name), codec);
+  }
+
+  /** What this client has done so far, to pass to your own metrics. */
+  stats(): Stats {
+    return this.#context.stats();
   }
 
   /**

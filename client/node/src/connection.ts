@@ -9,11 +9,12 @@ import type { Socket } from "node:net";
 import { BrokenConnection, PannierError } from "./errors.js";
 import {
   CacheServiceDefinition,
+  type DescribeResponse,
   type GetRequest,
   type GetResponse,
   type StampFile,
 } from "./generated/pannier/v1/cache.js";
-import { frame, type Method, receive } from "./grpc.js";
+import { callersTraceparent, frame, type Method, receive } from "./grpc.js";
 import type { Limits } from "./limits.js";
 import { type OnLate, ReadStream } from "./read-stream.js";
 import type { Target } from "./target.js";
@@ -26,7 +27,6 @@ const WINDOW_BYTES = 1 << 26;
 const SETTINGS = { enablePush: false, initialWindowSize: WINDOW_BYTES, maxFrameSize: 1 << 20 };
 // Node's default of 10 MB would reset calls whenever a few large values are on their way.
 const SESSION_MEGABYTES = 1 << 20;
-const PING_TIMEOUT_MS = 5000;
 // The header has room for eight digits.
 const MAX_TIMEOUT_MS = 10 ** 8 - 1;
 
@@ -37,23 +37,15 @@ export class Connection {
   readonly #session: http2.ClientHttp2Session;
   readonly #socket: Socket;
   #reads: ReadStream | undefined;
-  #pingTimer: NodeJS.Timeout | undefined;
 
   /** Connects, and asks the sidecar about itself. */
   static async open(target: Target, patience: Patience): Promise<Connection> {
     const connection = new Connection(target);
     try {
-      const request = frame(methods.describe.requestType, {});
-      const description = await connection.call(methods.describe, request, patience);
-      connection.stampFile = description.stampFile;
-      connection.limits = {
-        maxMessageBytes: Number(description.maxMessageBytes),
-        maxKeysPerCall: Number(description.maxKeysPerCall),
-        maxValueBytes: description.maxValueBytes ?? new Map(),
-      };
+      connection.stampFile = (await connection.describe(patience)).stampFile;
       return connection;
     } catch (error) {
-      connection.#destroy();
+      connection.destroy();
       throw error instanceof BrokenConnection ? new BrokenConnection(error.message, false) : error;
     }
   }
@@ -79,10 +71,22 @@ export class Connection {
     return !(this.#session.closed || this.#session.destroyed || this.#reads?.isStopping);
   }
 
+  /** Asks the sidecar about itself, and notes its limits. */
+  async describe(patience: Patience): Promise<DescribeResponse> {
+    const request = frame(methods.describe.requestType, {});
+    const description = await this.call(methods.describe, request, patience);
+    this.limits = {
+      maxMessageBytes: Number(description.maxMessageBytes),
+      maxKeysPerCall: Number(description.maxKeysPerCall),
+      maxValueBytes: description.maxValueBytes ?? new Map(),
+    };
+    return description;
+  }
+
   read(request: GetRequest, patience: Patience, onLate?: OnLate): Promise<GetResponse> {
     if (!this.#reads?.isOpen) {
       const stream = this.#start(methods.getStream.name, Infinity);
-      this.#reads = new ReadStream(stream, this.limits, () => this.#checkPeer());
+      this.#reads = new ReadStream(stream, this.limits);
     }
     return this.#reads.read(request, patience, onLate);
   }
@@ -94,7 +98,8 @@ export class Connection {
     patience: Patience,
     onMessage?: (message: Response) => void,
   ): Promise<Response> {
-    const stream = this.#start(method.name, msUntil(patience.deadline));
+    const traceparent = method.name === methods.getMany.name ? callersTraceparent() : undefined;
+    const stream = this.#start(method.name, msUntil(patience.deadline), traceparent);
     const reply = new Promise<Response>((resolve, reject) => {
       let last: Response | undefined;
       const take = (message: Response) => {
@@ -114,10 +119,7 @@ export class Connection {
     try {
       return await within(reply, patience);
     } finally {
-      if (!stream.closed) {
-        stream.close(http2.constants.NGHTTP2_CANCEL);
-        this.#checkPeer();
-      }
+      if (!stream.closed) stream.close(http2.constants.NGHTTP2_CANCEL);
     }
   }
 
@@ -127,34 +129,25 @@ export class Connection {
     this.#session.close();
   }
 
-  /**
-   * Follows a call that was given up. A frozen sidecar's connection must end, since a write that
-   * is stuck on it would keep the process alive.
-   */
-  #checkPeer(): void {
-    if (this.#pingTimer || this.#session.destroyed) return;
-    this.#pingTimer = setTimeout(() => this.#destroy(), PING_TIMEOUT_MS).unref();
-    this.#session.ping((error) => {
-      if (error) return;
-      clearTimeout(this.#pingTimer);
-      this.#pingTimer = undefined;
-    });
-  }
-
-  #destroy(): void {
+  destroy(): void {
     this.#session.destroy();
     this.#socket.destroy();
   }
 
-  #start(method: string, timeoutMs: number): http2.ClientHttp2Stream {
+  #start(method: string, timeoutMs: number, traceparent?: string): http2.ClientHttp2Stream {
     try {
-      return this.#session.request({
+      const stream = this.#session.request({
         ":method": "POST",
         ":path": `/${CacheServiceDefinition.fullName}/${method}`,
         "content-type": "application/grpc",
         te: "trailers",
         ...(timeoutMs <= MAX_TIMEOUT_MS && { "grpc-timeout": `${timeoutMs}m` }),
+        ...(traceparent && { traceparent }),
         ...this.#target.headers,
+      });
+      // Node fails only the stream when the ids have run out. Its call goes to a new connection.
+      return stream.on("error", ({ code }: NodeJS.ErrnoException) => {
+        if (code === "ERR_HTTP2_OUT_OF_STREAMS") this.close();
       });
     } catch (error) {
       this.close();

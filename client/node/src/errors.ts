@@ -9,6 +9,7 @@ export const Status = {
   permissionDenied: 7,
   resourceExhausted: 8,
   failedPrecondition: 9,
+  unimplemented: 12,
   unavailable: 14,
   unauthenticated: 16,
 } as const;
@@ -50,7 +51,7 @@ export class CodecError extends PannierError {
   override name = "CodecError";
 }
 
-/** Some keys of a batch failed. `found` has the others' values. */
+/** Some keys of a batch failed. `found` has the others' values, or the results of their Sets. */
 export class PartialResultError<T = unknown> extends PannierError {
   override name = "PartialResultError";
   readonly #found: Map<string, T>;
@@ -95,6 +96,11 @@ export function withNote(error: unknown, note: string): unknown {
   return Object.assign(new Kind(`${error.message}; ${note}`), { status: error.status });
 }
 
+/** Whether a call failed because the sidecar is not there, or did not answer in time. */
+export function isAway(error: unknown): boolean {
+  return error instanceof UnreachableError || error instanceof DeadlineExceededError;
+}
+
 /** Whether a sidecar applied an invalidation on its own pod, but could not record it in Redis. */
 export function isUnrecorded(error: unknown): boolean {
   return error instanceof UnavailableError && !(error instanceof UnreachableError);
@@ -112,6 +118,6 @@ export class BrokenConnection extends Error {
 }
 
 /** Reports a failure that fails no call. Applications can listen with `process.on("warning")`. */
-export function warn(message: string): void {
-  process.emitWarning(message, "PannierWarning");
+export function warn(message: string, detail?: string): void {
+  process.emitWarning(message, { type: "PannierWarning", detail });
 }

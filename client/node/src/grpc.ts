@@ -15,6 +15,28 @@ export interface Method<Request, Response> {
   readonly responseType: MessageFns<Response>;
 }
 
+/** What the client uses of the globals through which all copies of @opentelemetry/api 1.x meet. */
+interface OpenTelemetry {
+  context?: { active(): { getValue(key: symbol): Span | undefined } };
+}
+interface Span {
+  spanContext(): { traceId: string; spanId: string; traceFlags: number };
+}
+
+const OPEN_TELEMETRY = Symbol.for("opentelemetry.js.api.1");
+const ACTIVE_SPAN = Symbol.for("OpenTelemetry Context Key SPAN");
+// An id of zeros means that there is no trace.
+const TRACEPARENT = /^00-(?!0+-)[\da-f]{32}-(?!0+-)[\da-f]{16}-0[01]$/;
+
+/** The caller's W3C trace context, if the application has OpenTelemetry. Nothing is imported. */
+export function callersTraceparent(): string | undefined {
+  const api = (globalThis as { [OPEN_TELEMETRY]?: OpenTelemetry })[OPEN_TELEMETRY];
+  const span = api?.context?.active().getValue(ACTIVE_SPAN)?.spanContext();
+  if (!span) return undefined;
+  const traceparent = `00-${span.traceId}-${span.spanId}-0${span.traceFlags & 1}`.toLowerCase();
+  return TRACEPARENT.test(traceparent) ? traceparent : undefined;
+}
+
 export function frame<T>(type: MessageFns<T>, message: T): Buffer {
   const body = type.encode(message, new BinaryWriter()).finish();
   const framed = Buffer.allocUnsafe(PREFIX_BYTES + body.length);
@@ -68,7 +90,9 @@ function messageReader(onMessage: (message: Buffer) => void): (chunk: Buffer) =>
   let filled = 0;
   return (chunk) => {
     for (let at = 0; at < chunk.length || size === 0; ) {
-      let piece = chunk.subarray(at, at + size - filled);
+      const end = at + size - filled;
+      // A large message takes most chunks whole, and each view is one more object.
+      let piece = at === 0 && end >= chunk.length ? chunk : chunk.subarray(at, end);
       at += piece.length;
       if (piece.length < size) {
         partial ??= Buffer.allocUnsafe(size);

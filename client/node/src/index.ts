@@ -3,7 +3,7 @@ import { bytes, json, text } from "./codecs.js";
 export type { InvalidateOptions, Receipt } from "./changes.js";
 export { Client, type ClientOptions } from "./client.js";
 export type { Codec } from "./codecs.js";
-export type { CallOptions } from "./context.js";
+export type { CallOptions, Stats } from "./context.js";
 export {
   CodecError,
   DeadlineExceededError,
@@ -15,7 +15,20 @@ export {
   UnreachableError,
 } from "./errors.js";
 export type { LoadOptions } from "./loading.js";
-export type { Loader, Namespace, Reply, SetOptions, SetResult } from "./namespace.js";
+export type {
+  AddOptions,
+  BatchLoad,
+  BatchLoader,
+  Deletion,
+  IncrementOptions,
+  Loader,
+  Namespace,
+  Reply,
+  SetManyOptions,
+  SetOptions,
+  SetResult,
+  TouchOptions,
+} from "./namespace.js";
 export type { PrewarmOptions, Progress } from "./prewarm.js";
 export type { ReadOptions } from "./reader.js";
 export type { Load } from "./reentry.js";

@@ -10,6 +10,7 @@ import { Client, type ClientOptions } from "./client.js";
 import { CodecError, warn } from "./errors.js";
 import { checkName } from "./limits.js";
 import { Originals } from "./originals.js";
+import { recordOf } from "./records.js";
 import { now } from "./waiting.js";
 
 // The default of limits.max_key_bytes. A longer key keeps its start, and ends in a hash.
@@ -93,20 +94,23 @@ export class KeyvPannier extends EventEmitter {
 
   /** Gives false if the value is too large, or may not have reached Redis. */
   async set(name: string, value: string | Buffer, ttl?: number): Promise<boolean> {
-    try {
-      const place = this.#placeOf(name);
-      const terms = { tags: tagsOf(place), ttlMs: millisecondsOf(ttl) };
-      const isStored = await this.#originals.set(place.key, bytesOf(value, place.mark), terms);
-      await this.#deleteFormer(place);
-      return isStored;
-    } catch (error) {
-      throw this.#warn("a set failed", error as Error);
-    }
+    return (await this.setMany([{ key: name, value, ttl }]))[0];
   }
 
   // biome-ignore lint/suspicious/noExplicitAny: Keyv 5 passes on a list, but declares none.
   async setMany(entries: { key: string; value: string | Buffer; ttl?: number }[]): Promise<any> {
-    return Promise.all(entries.map(({ key, value, ttl }) => this.set(key, value, ttl)));
+    try {
+      const writes = entries.map(({ key, value, ttl }) => {
+        const place = this.#placeOf(key);
+        const terms = { tags: tagsOf(place), ttlMs: millisecondsOf(ttl) };
+        return { place, key: place.key, record: recordOf(bytesOf(value, place.mark), terms) };
+      });
+      const areStored = await this.#originals.set(writes);
+      await Promise.all(writes.map(({ place }) => this.#deleteFormer(place)));
+      return areStored;
+    } catch (error) {
+      throw this.#warn("a set failed", error as Error);
+    }
   }
 
   async delete(name: string): Promise<boolean> {

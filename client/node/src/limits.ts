@@ -17,6 +17,9 @@ export interface Limits {
 /** One string is one name, never its letters. */
 export type Names = string | Iterable<string>;
 
+/** Something for each key: a Map, a list of pairs, or a plain object. */
+export type ByKey<T> = Iterable<readonly [string, T]> | Readonly<Record<string, T>>;
+
 export function checkName(name: string): string {
   if (typeof name !== "string") {
     throw new TypeError(`keys, tags and namespaces are strings, not of type ${typeof name}`);
@@ -29,6 +32,17 @@ export function checkName(name: string): string {
 export function distinct(names: Names = []): string[] {
   const isList = typeof names === "object" && Symbol.iterator in names;
   return [...new Set(isList ? names : [names])].map(checkName);
+}
+
+export function mapOf<T>(what: string, byKey: ByKey<T>): Map<string, T> {
+  const refusal = () => new TypeError(`${what} must be a Map, a list of pairs or a plain object`);
+  if (typeof byKey !== "object" || byKey === null) throw refusal();
+  const map = new Map<string, T>();
+  for (const pair of Symbol.iterator in byKey ? byKey : Object.entries(byKey)) {
+    if (!Array.isArray(pair) || pair.length !== 2) throw refusal();
+    map.set(checkName(pair[0]), pair[1]);
+  }
+  return map;
 }
 
 export function fits(bytes: number, limits: Limits): boolean {

@@ -1,21 +1,44 @@
 /** The calls that an application makes, with values going through a codec. */
 
-import { change, type InvalidateOptions, invalidate, type Receipt } from "./changes.js";
+import { inspect } from "node:util";
+import {
+  changeOnce,
+  type InvalidateOptions,
+  invalidate,
+  type Receipt,
+  set,
+  setMany,
+} from "./changes.js";
 import { bytes, type Codec, onlyReads, text } from "./codecs.js";
 import { methods } from "./connection.js";
 import type { CallOptions, Context } from "./context.js";
-import { CodecError, errorOf, type PannierError, PartialResultError } from "./errors.js";
-import { type GetResponse, Outcome, Tier } from "./generated/pannier/v1/cache.js";
-import { distinct, type Names } from "./limits.js";
+import { CodecError, errorOf, PannierError, PartialResultError } from "./errors.js";
+import { type GetResponse, Outcome, type SetResponse, Tier } from "./generated/pannier/v1/cache.js";
+import { type ByKey, checkName, distinct, mapOf, type Names } from "./limits.js";
 import { Loading, type LoadOptions } from "./loading.js";
+import type { Values } from "./local-loads.js";
+import type { Copy } from "./near.js";
 import { type PrewarmOptions, type Progress, prewarm } from "./prewarm.js";
 import { Reader, type ReadOptions, valueIn } from "./reader.js";
-import { recordOf, type Terms, uint64 } from "./records.js";
-import type { Load } from "./reentry.js";
+import { expiryOf, int64, recordOf, type Terms, uint64 } from "./records.js";
+import type { Load, Loads } from "./reentry.js";
 
 /** It gives undefined for "not found". With the bytes and text codecs, so does null. */
 export type Loader<T> = (key: string, load: Load) => Loaded<T> | PromiseLike<Loaded<T>>;
+/** It gives the values of the keys that exist. A key that it leaves out is "not found". */
+export type BatchLoader<T> = (
+  keys: string[],
+  batch: BatchLoad,
+) => ByKey<Loaded<T>> | PromiseLike<ByKey<Loaded<T>>>;
 type Loaded<T> = T | undefined | (T extends Buffer | string ? null : never);
+
+/** A batch loader's second argument. */
+export interface BatchLoad {
+  /** The caller's signal, if it gave one. */
+  readonly signal: AbortSignal | undefined;
+  /** The terms on which one key's value is cached, which the loader may change. */
+  of(key: string): Load;
+}
 
 export interface SetOptions extends CallOptions, Terms {
   /** A miss's `asOf`. The value is stored only if its key and tags have not changed since. */
@@ -26,6 +49,21 @@ export interface SetOptions extends CallOptions, Terms {
   authoritative?: boolean;
   /** No jitter, early refresh or stale reply. */
   exactTtl?: boolean;
+}
+
+export interface SetManyOptions extends Omit<SetOptions, "version"> {}
+export interface AddOptions extends CallOptions, Pick<Terms, "tags" | "ttlMs"> {}
+export interface TouchOptions extends CallOptions, Pick<Terms, "ttlMs"> {}
+
+export interface Deletion extends CallOptions {
+  key: string;
+}
+
+export interface IncrementOptions extends CallOptions {
+  /** Whether an absent key is created, with the value `delta`. The default is true. */
+  create?: boolean;
+  /** The TTL of a key that is created. One that exists keeps its time of expiry. */
+  ttlMs?: number;
 }
 
 export interface SetResult {
@@ -115,7 +153,9 @@ export class Namespace<T = Buffer> {
     const wanted = distinct(keys);
     const copies = wanted.map((key) => this.#reader.nearHit(key, options));
     const missing = wanted.filter((_, index) => !copies[index]);
-    const replies = await this.#reader.askMany(missing, options);
+    const asking = { consistencyToken: options?.consistencyToken };
+    const patience = () => this.#context.patience(options);
+    const replies = await this.#context.counted(this.#reader.askMany(missing, asking, patience));
     const found = new Map<string, T>();
     const failures = new Map<string, PannierError>();
     for (const [index, key] of wanted.entries()) {
@@ -130,23 +170,45 @@ export class Namespace<T = Buffer> {
         failures.set(key, error as PannierError);
       }
     }
-    if (failures.size) throw new PartialResultError(found, failures);
-    return found;
+    this.#context.countFailure([...failures.values()].find(({ status }) => status !== undefined));
+    return wholeOf(found, failures);
   }
 
   /** The key's value. On a miss, `loader` runs once across the fleet. */
   async getOrLoad(key: string, loader: Loader<T>, options?: LoadOptions): Promise<T | undefined> {
     const copy = this.#reader.nearHit(key, options);
-    if (copy) return this.#decodeShared(copy.value);
+    try {
+      if (copy) return this.#decodeShared(copy.value);
+    } catch {
+      // The loader replaces a value that does not decode.
+    }
     if (typeof loader !== "function") throw new TypeError("a loader is a function");
-    const loadBytes = async (load: Load) => {
-      const value = await loader(key, load);
-      const hasNoNull = this.#codec === (bytes as unknown) || this.#codec === (text as unknown);
-      return value === undefined || (value === null && hasNoNull)
-        ? undefined
-        : this.#encode(value as T);
+    const loadOne = async (loads: Loads) =>
+      new Map([[key, await loader(key, loads.get(key) as Load)]]);
+    const { found, failures } = await this.#load([checkName(key)], [copy], loadOne, options);
+    if (failures.size) throw failures.get(key);
+    return found.get(key);
+  }
+
+  /**
+   * The keys that were found. `loader` gets those that nobody has cached or is loading, in one or
+   * more calls. If any key fails, a PartialResultError has the rest.
+   */
+  async getOrLoadMany(
+    keys: Names,
+    loader: BatchLoader<T>,
+    options?: LoadOptions,
+  ): Promise<Map<string, T>> {
+    if (typeof loader !== "function") throw new TypeError("a loader is a function");
+    const wanted = distinct(keys);
+    const copies = wanted.map((key) => this.#reader.nearHit(key, options));
+    const loadMany = async (loads: Loads) => {
+      const batch = { signal: options?.signal, of: (key: string) => loadOf(loads, key) };
+      return mapOf("a batch loader's result", await loader([...loads.keys()], batch));
     };
-    return this.#decodeShared(await new Loading(this.#reader, key, loadBytes, options).result());
+    const { found, failures } = await this.#load(wanted, copies, loadMany, options);
+    const inOrder = wanted.filter((key) => found.has(key));
+    return wholeOf(new Map(inOrder.map((key) => [key, found.get(key) as T])), failures);
   }
 
   /** The present moment, for a later `set`. It is 0 while the near cache has no stamp file. */
@@ -156,18 +218,26 @@ export class Namespace<T = Buffer> {
 
   /** Writes a key, as the namespace's write mode says. */
   async set(key: string, value: T, options: SetOptions = {}): Promise<SetResult> {
-    const { asOf = 0n, fromWriter, authoritative, exactTtl } = options;
-    const record = { ...recordOf(this.#encode(value), options), exactTtl };
-    const request = {
-      namespace: this.name,
-      key,
-      record,
-      asOf: uint64("asOf", asOf),
-      fromWriter,
-      authoritative,
-    };
-    const reply = await change(this.#context, methods.set, request, options);
-    return { applied: reply.applied ?? false, consistencyToken: reply.consistencyToken ?? "" };
+    return setResultOf(
+      await set(this.#context, this.#setOf(key, this.#encode(value), options), options),
+    );
+  }
+
+  /** Writes many keys in one call. If any key fails, a PartialResultError has the rest. */
+  async setMany(values: ByKey<T>, options: SetManyOptions = {}): Promise<Map<string, SetResult>> {
+    // They are sent after an await, and by then the caller may have changed a Buffer.
+    const sets = [...mapOf("the values", values)].map(([key, value]) =>
+      this.#setOf(key, this.#unshared(this.#encode(value)), options),
+    );
+    const replies = await setMany(this.#context, sets, options);
+    const results = new Map<string, SetResult>();
+    const failures = new Map<string, PannierError>();
+    for (const [index, { key }] of sets.entries()) {
+      const reply = replies[index] ?? new PannierError("the sidecar's reply leaves out this key");
+      if (reply instanceof PannierError) failures.set(key, reply);
+      else results.set(key, setResultOf(reply));
+    }
+    return wholeOf(results, failures);
   }
 
   /**
@@ -186,20 +256,122 @@ export class Namespace<T = Buffer> {
     });
   }
 
-  /** Invalidates a key of a namespace with no origin, and says whether it had a value. */
-  async delete(key: string, options?: CallOptions): Promise<boolean> {
-    const request = { namespace: this.name, key };
-    return (await change(this.#context, methods.delete, request, options)).existed ?? false;
+  // The next four are for a namespace with no origin, and are atomic across the fleet. None is ever
+  // repeated: after an UnavailableError or a deadline, it was carried out once or not at all.
+
+  /** Stores the value only if the key is absent, and says whether it did. */
+  async add(key: string, value: T, options: AddOptions = {}): Promise<boolean> {
+    const request = { namespace: this.name, key, record: recordOf(this.#encode(value), options) };
+    return (await changeOnce(this.#context, methods.add, request, options)).added ?? false;
+  }
+
+  /**
+   * Adds to a counter, which is stored as decimal text, and gives its new value. That is a bigint
+   * if `delta` is one, and undefined for an absent key with `create: false`.
+   */
+  increment(
+    key: string,
+    delta?: number,
+    options?: IncrementOptions & { create?: true },
+  ): Promise<number>;
+  increment(
+    key: string,
+    delta: bigint,
+    options?: IncrementOptions & { create?: true },
+  ): Promise<bigint>;
+  increment(key: string, delta: number, options: IncrementOptions): Promise<number | undefined>;
+  increment(key: string, delta: bigint, options: IncrementOptions): Promise<bigint | undefined>;
+  async increment(
+    key: string,
+    delta: number | bigint = 1,
+    options: IncrementOptions = {},
+  ): Promise<number | bigint | undefined> {
+    const { create = true, ttlMs } = options;
+    const request = {
+      namespace: this.name,
+      key,
+      delta: int64("delta", delta),
+      create,
+      ...expiryOf(ttlMs),
+    };
+    const { existed, value = 0n } = await changeOnce(
+      this.#context,
+      methods.increment,
+      request,
+      options,
+    );
+    if (!(existed || create)) return undefined;
+    if (typeof delta === "bigint") return value;
+    if (Number.isSafeInteger(Number(value))) return Number(value);
+    throw new RangeError("the counter was changed, but a number cannot hold it: pass a bigint");
+  }
+
+  /** Makes the key expire `ttlMs` from now, and says whether it had a value. */
+  async touch(key: string, options: TouchOptions = {}): Promise<boolean> {
+    if (typeof options !== "object") throw new TypeError("touch takes its TTL as { ttlMs }");
+    const request = { namespace: this.name, key, ...expiryOf(options.ttlMs) };
+    return (await changeOnce(this.#context, methods.touch, request, options)).existed ?? false;
+  }
+
+  /** Removes the key, and says whether it had a value. Unlike `invalidate`, it is never kept. */
+  async delete(deletion: Deletion): Promise<boolean> {
+    if (typeof deletion !== "object" || deletion === null) {
+      throw new TypeError(
+        "delete takes { key }, and one that fails is not sent again. " +
+          "After a change to your data, call invalidate(key) instead",
+      );
+    }
+    const request = { namespace: this.name, key: deletion.key };
+    return (await changeOnce(this.#context, methods.delete, request, deletion)).existed ?? false;
   }
 
   /** Loads keys from the origin ahead of their traffic, within ten minutes by default. */
   async prewarm(keys: Names, options: PrewarmOptions = {}): Promise<Progress> {
-    return prewarm(this.#context, this.name, distinct(keys), options);
+    return this.#context.counted(prewarm(this.#context, this.name, distinct(keys), options));
   }
 
   #ask(key: string, options: ReadOptions | undefined): Promise<GetResponse> {
     const asking = options && { consistencyToken: options.consistencyToken };
-    return this.#reader.ask(key, asking, this.#context.patience(options));
+    return this.#context.counted(this.#reader.ask(key, asking, this.#context.patience(options)));
+  }
+
+  async #load(
+    keys: string[],
+    copies: (Copy | undefined)[],
+    loader: (loads: Loads) => Promise<Map<string, Loaded<T>>>,
+    options: LoadOptions | undefined,
+  ): Promise<Loading<T>> {
+    const loadBytes = async (loads: Loads): Promise<Values> => {
+      const loaded = await loader(loads);
+      return new Map([...loads.keys()].map((key) => [key, this.#encodeLoaded(loaded.get(key))]));
+    };
+    const loading = new Loading(
+      this.#reader,
+      loadBytes,
+      (data) => this.#decodeShared(data),
+      options,
+    );
+    await loading.run(keys, copies);
+    return loading;
+  }
+
+  #setOf(key: string, value: Uint8Array, options: SetOptions) {
+    const { asOf = 0n, fromWriter, authoritative, exactTtl } = options;
+    const record = { ...recordOf(value, options), exactTtl };
+    return {
+      namespace: this.name,
+      key,
+      record,
+      asOf: uint64("asOf", asOf),
+      fromWriter,
+      authoritative,
+    };
+  }
+
+  #encodeLoaded(value: Loaded<T>): Uint8Array | undefined {
+    const hasNoNull = this.#codec === (bytes as unknown) || this.#codec === (text as unknown);
+    const isNotFound = value === undefined || (value === null && hasNoNull);
+    return isNotFound ? undefined : this.#encode(value as T);
   }
 
   #encode(value: T): Uint8Array {
@@ -212,10 +384,15 @@ export class Namespace<T = Buffer> {
 
   /** Takes bytes that other callers also get, which a caller must not be able to change. */
   #decodeShared(data: Uint8Array | undefined): T | undefined {
-    if (!data || onlyReads(this.#codec)) return this.#decode(data);
+    return this.#decode(data && this.#unshared(data));
+  }
+
+  /** A copy, unless the codec surely leaves the caller no way to change these bytes. */
+  #unshared(data: Uint8Array): Uint8Array {
+    if (onlyReads(this.#codec)) return data;
     const own = Buffer.allocUnsafe(data.length);
     own.set(data);
-    return this.#decode(own);
+    return own;
   }
 
   #decode(data: Uint8Array | undefined): T | undefined {
@@ -226,6 +403,21 @@ export class Namespace<T = Buffer> {
       throw codecError(`a value in ${this.name} does not decode`, error);
     }
   }
+}
+
+function wholeOf<T>(found: Map<string, T>, failures: Map<string, PannierError>): Map<string, T> {
+  if (failures.size) throw new PartialResultError(found, failures);
+  return found;
+}
+
+function setResultOf({ applied = false, consistencyToken = "" }: SetResponse): SetResult {
+  return { applied, consistencyToken };
+}
+
+function loadOf(loads: Loads, key: string): Load {
+  const load = loads.get(key);
+  if (load) return load;
+  throw new RangeError(`the loader was not given the key ${inspect(key)}`);
 }
 
 /** Another library's message may quote the value, so it stays out of ours. */

@@ -55,7 +55,7 @@ export interface Copy {
   readonly value: Buffer | undefined;
   readonly version: bigint;
   readonly reuse: Required<Reuse>;
-  readonly until: number;
+  until: number;
   readonly epoch: number;
   readonly weight: number;
   hits: number;

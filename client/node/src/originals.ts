@@ -9,15 +9,13 @@
 
 import type { Entry } from "./backlog.js";
 import { addNote, callersNotes, callersRequest, followCallers, type Note } from "./callers.js";
-import { keep } from "./changes.js";
+import { keep, sendSets } from "./changes.js";
 import { methods } from "./connection.js";
 import type { Context } from "./context.js";
-import { errorOf, InvalidRequestError, LimitExceededError, UnavailableError } from "./errors.js";
-import { type GetResponse, Outcome } from "./generated/pannier/v1/cache.js";
-import type { Limits } from "./limits.js";
-import { TOO_LARGE } from "./loading.js";
-import { Reader } from "./reader.js";
-import { recordOf, type Terms } from "./records.js";
+import { errorOf, InvalidRequestError, isAway, PannierError, UnavailableError } from "./errors.js";
+import { type CacheRecord, Outcome } from "./generated/pannier/v1/cache.js";
+import { Reader, type Replies } from "./reader.js";
+import { countTooLarge, isTooLarge, reportOf } from "./too-large.js";
 import { now, type Patience } from "./waiting.js";
 
 // A write that comes this long after a miss is no answer to it.
@@ -28,10 +26,12 @@ const ALL = "";
 type Value = Uint8Array | undefined;
 /** A key that could not be read has no reply. */
 type Reply = { value?: Value; missedAt?: bigint } | undefined;
-type Send = (patience: Patience, limits: Limits) => Promise<boolean>;
+/** Gives a result or a failure for each name of a write. */
+type Send = (patience: Patience) => Promise<(boolean | PannierError)[]>;
 
 interface Writing {
-  readonly isSet: boolean;
+  /** It is a lone Set. The sidecar keeps their order, so they need not wait for each other. */
+  readonly isPipelined: boolean;
   /** Resolves when it may be sent. */
   readonly turn: Promise<void>;
   /** Resolves when it and the key's earlier writes have ended. */
@@ -103,53 +103,57 @@ export class Originals {
     return (await this.#read([key]))[0];
   }
 
-  /** Gives false if the value is too large, or may not have reached Redis. */
-  async set(key: string, value: Uint8Array, terms: Terms): Promise<boolean> {
-    const { link } = this.#context;
-    const where = { namespace: this.#namespace, key };
-    const record = recordOf(value, terms);
-    const missedAt = this.#takeMiss(key);
-    return this.#write("set", key, async (patience, limits) => {
-      const most = limits.maxValueBytes.get(this.#namespace) ?? Infinity;
-      if (value.length <= most) {
-        await link.call(methods.set, { ...where, record, authoritative: true, missedAt }, patience);
-        return true;
+  /** Gives false for a value that is too large, or may not have reached Redis. */
+  async set(writes: { key: string; record: CacheRecord }[]): Promise<boolean[]> {
+    if (writes.length === 0) return [];
+    const [{ link }, namespace] = [this.#context, this.#namespace];
+    const keys = writes.map(({ key }) => key);
+    const missedAts = keys.map((key) => this.#takeMiss(key));
+    return this.#write("set", keys, async (patience) => {
+      const limits = await link.limits(patience);
+      const tooLarge = writes.map((write) => isTooLarge({ namespace, ...write }, limits));
+      // A value that is too large still removes the old one.
+      const sets = writes.map(({ key, record }, index) =>
+        tooLarge[index]
+          ? { namespace, key, record: { noStore: true }, authoritative: true }
+          : { namespace, key, record, authoritative: true, missedAt: missedAts[index] },
+      );
+      const results = await sendSets(link, sets, () => patience);
+      for (const [index, each] of writes.entries()) {
+        if (!tooLarge[index] || results[index] instanceof PannierError) continue;
+        const write = { namespace, ...each };
+        await link.call(methods.fill, reportOf(write), patience);
+        this.#report("a value was not stored", countTooLarge(this.#context, write, limits));
       }
-      const removal = { ...where, record: { noStore: true }, authoritative: true };
-      await link.call(methods.set, removal, patience);
-      await link.call(methods.fill, { ...where, ...TOO_LARGE }, patience);
-      const cause = `it has ${value.length} bytes, and max_value_bytes is ${most}`;
-      this.#report("a value was not stored", new LimitExceededError(cause));
-      return false;
+      return results.map((each, index) => (each instanceof PannierError ? each : !tooLarge[index]));
     });
   }
 
   /** Gives whether the key is known to have had a value. */
   async delete(key: string): Promise<boolean> {
     for (const { byKey } of this.#callersMisses()) byKey.delete(key);
-    return this.#write("delete", key, async (patience) => {
+    const [existed = false] = await this.#write("delete", [key], async (patience) => {
       const request = { namespace: this.#namespace, key };
-      return (await this.#context.link.call(methods.delete, request, patience)).existed ?? false;
+      return [(await this.#context.link.call(methods.delete, request, patience)).existed ?? false];
     });
+    return existed;
   }
 
   async clear(tag: string): Promise<void> {
     for (const { byKey } of this.#callersMisses()) {
       for (const [key, { tags }] of byKey) if (tags.includes(tag)) byKey.delete(key);
     }
-    await this.#write("clear", tag, async (patience) => {
+    await this.#write("clear", [tag], async (patience) => {
       const request = { namespace: this.#namespace, tags: [tag] };
       await this.#context.link.call(methods.invalidate, request, patience);
-      return true;
+      return [true];
     });
   }
 
   /** Waits for the writes under way, and gives what is kept a last try. */
   async finish(closesClient: boolean): Promise<void> {
     await Promise.all([...this.#writing.values()].map(({ done }) => done));
-    await (closesClient ? this.#context.close() : this.#context.resender.lastTry());
-    // A signal may end the process next, and then no "exit" handler runs.
-    this.#context.resender.warnOfUnsent("disconnecting");
+    await (closesClient ? this.#context.close() : this.#context.resender.finish());
   }
 
   /** Reads keys, and holds back their later writes until it has ended. */
@@ -187,12 +191,18 @@ export class Originals {
     });
   }
 
-  async #ask(keys: string[]): Promise<Map<string, GetResponse>> {
+  async #ask(keys: string[]): Promise<Replies> {
+    const context = this.#context;
+    const patience = () => context.patienceWithFallback();
     try {
-      if (keys.length > 1) return await this.#reader.askMany([...new Set(keys)], undefined);
       const key = keys[0] as string;
-      return new Map([[key, await this.#reader.ask(key, undefined, this.#context.patience())]]);
+      if (keys.length === 1) return new Map([[key, await this.#reader.ask(key, {}, patience())]]);
+      const replies = await this.#reader.askMany([...new Set(keys)], {}, patience);
+      if ([...replies.values()].some(({ failure }) => failure)) context.counts.errors++;
+      return replies;
     } catch (error) {
+      context.countFailure(error);
+      if (isAway(error)) context.counts.fallbacks += keys.length;
       this.#failRead(error as Error);
       return new Map();
     }
@@ -225,15 +235,19 @@ export class Originals {
     }
   }
 
-  /** Sends a write in its turn. The sidecar keeps the order of Sets, so those go together. */
-  #write(write: "set" | "delete" | "clear", name: string, send: Send): Promise<boolean> {
-    const key = write === "clear" ? ALL : name;
-    const last = this.#writing.get(key);
+  /** Sends a write in its turn: after the earlier calls on each of its keys. */
+  #write(write: "set" | "delete" | "clear", names: string[], send: Send): Promise<boolean[]> {
+    const keys = write === "clear" ? [ALL] : names;
+    const isPipelined = write === "set" && keys.length === 1;
+    const lasts = keys.map((key) => this.#writing.get(key));
     const earlier: (Promise<unknown> | undefined)[] =
       write === "clear"
         ? [...this.#writing.values()].map(({ done }) => done)
-        : [write === "set" && last?.isSet ? last.turn : last?.done, this.#writing.get(ALL)?.done];
-    for (const each of write === "clear" ? this.#reading.keys() : [key]) {
+        : [
+            ...lasts.map((last) => (isPipelined && last?.isPipelined ? last.turn : last?.done)),
+            this.#writing.get(ALL)?.done,
+          ];
+    for (const each of write === "clear" ? this.#reading.keys() : keys) {
       for (const { replies, removed } of this.#reading.get(each) ?? []) {
         earlier.push(replies);
         if (write !== "set") removed.add(each);
@@ -241,33 +255,44 @@ export class Originals {
     }
     const turn = Promise.allSettled(earlier).then(() => {});
     const kind = write === "clear" ? "tag" : "key";
-    const sending = this.#sendOrKeep({ namespace: this.#namespace, kind, name }, turn, send);
-    const done = Promise.allSettled([last?.done, sending]).then(() => {
-      if (this.#writing.get(key)?.done === done) this.#writing.delete(key);
+    const entries = names.map((name): Entry => ({ namespace: this.#namespace, kind, name }));
+    const sending = this.#sendOrKeep(entries, turn, send);
+    const done = Promise.allSettled([...lasts.map((last) => last?.done), sending]).then(() => {
+      for (const key of keys) if (this.#writing.get(key)?.done === done) this.#writing.delete(key);
     });
-    this.#writing.set(key, { isSet: write === "set", turn, done });
+    for (const key of keys) this.#writing.set(key, { isPipelined, turn, done });
     return sending;
   }
 
-  /** Rejects only if the write was refused, or its invalidation could not be kept either. */
-  async #sendOrKeep(entry: Entry, turn: Promise<void>, send: Send): Promise<boolean> {
-    const { link, resender, localLoads } = this.#context;
-    const patience = this.#context.patience();
+  /** Rejects only if some write was refused, or its invalidation could not be kept either. */
+  async #sendOrKeep(entries: Entry[], turn: Promise<void>, send: Send): Promise<boolean[]> {
+    const { resender, localLoads } = this.#context;
+    const patience = this.#context.patienceWithFallback();
     await turn;
-    const earlier = resender.backlog.find(entry);
+    const earlier = entries.map((entry) => resender.backlog.find(entry));
     localLoads.forget();
-    try {
-      const result = await send(patience, await link.limits(patience));
-      // This write has ended the old value. If that invalidation were repeated, it would end the new.
-      if (earlier) resender.backlog.settle([earlier]);
-      return result;
-    } catch (error) {
-      if (error instanceof InvalidRequestError) throw error;
+    const results = await send(patience).catch((error: Error) => entries.map(() => error));
+    const hasFailed = (index: number) => typeof results[index] !== "boolean";
+    // These writes have ended the old values. A repeated invalidation would end the new ones.
+    const outdated = earlier.filter(
+      (entry, index) => entry && !entry.minVersion && !hasFailed(index),
+    );
+    resender.backlog.settle(outdated as Entry[]);
+
+    const errors = results.filter((result) => typeof result !== "boolean");
+    this.#context.countFailure(errors[0]);
+    const refusal = errors.find((error) => error instanceof InvalidRequestError);
+    const error = errors.find((error) => !(error instanceof InvalidRequestError));
+    if (error) {
       resender.failsExit = true;
-      const failure = keep(this.#context, [entry], error);
+      const unsent = entries.filter(
+        (_, index) => hasFailed(index) && !(results[index] instanceof InvalidRequestError),
+      );
+      const failure = keep(this.#context, unsent, error);
       if (failure !== error) throw failure;
-      this.#report("a write failed, and an invalidation is kept in its place", error as Error);
-      return false;
+      this.#report("a write failed, and an invalidation is kept in its place", error);
     }
+    if (refusal) throw refusal;
+    return results.map((result) => result === true);
   }
 }

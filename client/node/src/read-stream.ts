@@ -1,4 +1,4 @@
-/** Carries many reads on one GetStream call. The reads of one tick leave in one message. */
+/** Carries many reads on one GetStream call. Reads that begin together leave in one message. */
 
 import type { ClientHttp2Stream } from "node:http2";
 import { BrokenConnection, InvalidRequestError, UnavailableError } from "./errors.js";
@@ -8,24 +8,42 @@ import {
   GetStreamRequest,
   GetStreamResponse,
 } from "./generated/pannier/v1/cache.js";
-import { frame, receive } from "./grpc.js";
+import { callersTraceparent, frame, receive } from "./grpc.js";
 import { fits, type Limits, split } from "./limits.js";
-import { msUntil, now, onAbort, type Patience, tooLate } from "./waiting.js";
+import {
+  clearTimeout,
+  msUntil,
+  now,
+  onAbort,
+  type Patience,
+  setTimeout,
+  tooLate,
+} from "./waiting.js";
 
 // Ids stay small enough for V8 to keep them unboxed.
 const ID_MASK = 2 ** 30 - 1;
 // UTF-8 takes at most this many bytes for each of a string's code units.
 const MAX_BYTES_PER_UNIT = 3;
+const CHECKSUM_BYTES = 4;
+// Often enough that a Map of pending reads is seldom alive for two minor collections under load.
+const READS_PER_MAP = 256;
+const SETTLED = Promise.resolve();
 
 /** Takes an answer that came after its caller had left. */
 export type OnLate = (response: GetResponse) => void;
+
+interface Caller {
+  resolve(response: GetResponse): void;
+  reject(error: unknown): void;
+}
 
 interface Read {
   readonly id: number;
   readonly request: GetRequest;
   readonly deadline: number;
-  readonly resolve: (response: GetResponse) => void;
-  readonly reject: (error: unknown) => void;
+  readonly traceparent: string | undefined;
+  /** Dropped as the read ends, so that a Map's former tables keep no value: see `#add`. */
+  caller: Caller | undefined;
   readonly onLate: OnLate | undefined;
   readonly stopListening: (() => void) | undefined;
 }
@@ -35,10 +53,8 @@ export class ReadStream {
   isStopping = false;
   readonly #stream: ClientHttp2Stream;
   readonly #limits: Limits;
-  readonly #onAbandon: () => void;
-  // This and #unsent are replaced when empty. V8 rehashes a long-lived table in its old generation,
-  // and with large values that made full collections three times as frequent.
   #pending = new Map<number, Read>();
+  #readsInThisMap = 0;
   readonly #abandoned = new Map<number, OnLate>();
   #unsent = new Set<Read>();
   #cancelledIds: number[] = [];
@@ -48,8 +64,7 @@ export class ReadStream {
   #timer: NodeJS.Timeout | undefined;
   #timerDeadline = Infinity;
 
-  constructor(stream: ClientHttp2Stream, limits: Limits, onAbandon: () => void) {
-    this.#onAbandon = onAbandon;
+  constructor(stream: ClientHttp2Stream, limits: Limits) {
     this.#stream = stream;
     this.#limits = limits;
     stream.on("drain", this.#flush);
@@ -65,8 +80,17 @@ export class ReadStream {
       this.#lastId = (this.#lastId + 1) & ID_MASK;
       const id = this.#lastId;
       const stopListening = signal && onAbort(signal, (reason) => this.#abandon(read, reason));
-      const read: Read = { id, request, deadline, resolve, reject, onLate, stopListening };
-      this.#pending.set(id, read);
+      const traceparent = callersTraceparent();
+      const read: Read = {
+        id,
+        request,
+        deadline,
+        traceparent,
+        caller: { resolve, reject },
+        onLate,
+        stopListening,
+      };
+      this.#add(read);
       this.#unsent.add(read);
       if (deadline < this.#timerDeadline || !this.#timer) this.#wakeAt(deadline);
       else this.#timer.ref();
@@ -82,7 +106,8 @@ export class ReadStream {
   }
 
   #flushSoon(): void {
-    if (!this.#isFlushDue) process.nextTick(this.#flush);
+    // A test's fake timers would hold `process.nextTick` and `queueMicrotask` back, but no promise.
+    if (!this.#isFlushDue) void SETTLED.then(this.#flush);
     this.#isFlushDue = true;
   }
 
@@ -91,9 +116,10 @@ export class ReadStream {
     // While the sidecar takes nothing, reads wait here, where their deadlines can drop them.
     if (!this.#stream.writable || this.#stream.writableNeedDrain) return;
     for (const part of split(this.#unsent, this.#limits, bytesOf)) {
-      const reads = part.map(({ id, request, deadline }) => ({
+      const reads = part.map(({ id, request, deadline, traceparent }) => ({
         id,
         request,
+        traceparent,
         timeoutMs: msUntil(deadline),
       }));
       this.#stream.write(frame(GetStreamRequest, { reads }));
@@ -109,11 +135,11 @@ export class ReadStream {
     for (const { id = 0, response = {} } of answers) {
       const read = this.#pending.get(id);
       if (read) {
-        this.#remove(read);
+        const caller = this.#remove(read);
         if (response.failure?.isStopping) {
           this.isStopping = true;
-          read.reject(new BrokenConnection("the sidecar is stopping", false));
-        } else read.resolve(response);
+          caller.reject(new BrokenConnection("the sidecar is stopping", false));
+        } else caller.resolve(response);
       } else {
         this.#abandoned.get(id)?.(response);
         this.#abandoned.delete(id);
@@ -128,24 +154,34 @@ export class ReadStream {
     if (!error || error instanceof UnavailableError) {
       error = new BrokenConnection(error?.message ?? "the stream of reads ended", true);
     }
-    for (const read of this.#pending.values()) {
-      this.#remove(read);
-      read.reject(error);
-    }
+    for (const read of this.#pending.values()) this.#remove(read).reject(error);
   };
 
-  #remove(read: Read): void {
+  /**
+   * Notes a pending read, and now and then moves them all to a new Map.
+   *
+   * In V8 each of a Map's former tables points to the next. Once one is in the old generation, all
+   * later ones follow it there with their reads, and large values then cause many full collections.
+   */
+  #add(read: Read): void {
+    if (++this.#readsInThisMap > READS_PER_MAP + this.#pending.size) {
+      this.#pending = new Map(this.#pending);
+      this.#readsInThisMap = 0;
+    }
+    this.#pending.set(read.id, read);
+  }
+
+  #remove(read: Read): Caller {
+    const caller = read.caller as Caller;
+    read.caller = undefined;
     read.stopListening?.();
     this.#pending.delete(read.id);
-    if (this.#pending.size > 0) return;
-    this.#timer?.unref();
-    this.#pending = new Map();
+    if (this.#pending.size === 0) this.#timer?.unref();
+    return caller;
   }
 
   #abandon(read: Read, reason: unknown): void {
-    this.#remove(read);
-    read.reject(reason);
-    this.#onAbandon();
+    this.#remove(read).reject(reason);
     if (this.#unsent.delete(read)) return;
     if (read.onLate) this.#abandoned.set(read.id, read.onLate);
     this.#cancelledIds.push(read.id);
@@ -171,7 +207,14 @@ export class ReadStream {
 }
 
 /** An upper bound, which costs no encoding. */
-function bytesOf({ request }: { request: GetRequest }): number {
-  const { namespace = "", key = "", consistencyToken = "" } = request;
-  return (namespace.length + key.length + consistencyToken.length) * MAX_BYTES_PER_UNIT;
+function bytesOf({
+  request,
+  traceparent = "",
+}: {
+  request: GetRequest;
+  traceparent?: string;
+}): number {
+  const { namespace = "", key = "", consistencyToken = "", undecodable } = request;
+  const units = namespace.length + key.length + consistencyToken.length + traceparent.length;
+  return units * MAX_BYTES_PER_UNIT + (undecodable?.length ?? 0) * CHECKSUM_BYTES;
 }

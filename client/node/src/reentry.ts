@@ -17,10 +17,12 @@ export interface Load {
   noStore?: boolean;
 }
 
+/** The keys of one call of a loader. */
+export type Loads = Map<string, Load>;
+
 interface Running {
   readonly namespace: string;
-  readonly key: string;
-  readonly load: Load;
+  readonly loads: Loads;
 }
 
 const storage = new AsyncLocalStorage<Running[]>();
@@ -29,23 +31,25 @@ const running = new Set<Running>();
 
 /** The loads of this key, through any client, that the calling code is part of. */
 export function outerLoads(namespace: string, key: string): Load[] {
-  return enclosing()
-    .filter((each) => each.key === key && each.namespace === namespace)
-    .map(({ load }) => load);
+  return enclosing().flatMap((each) => (each.namespace === namespace && each.loads.get(key)) || []);
 }
 
 export async function runLoader<T>(
   namespace: string,
-  key: string,
-  load: Load,
+  loads: Loads,
   loader: () => Promise<T>,
 ): Promise<T> {
-  const outer = outerLoads(namespace, key);
-  if (outer.length > MAX_DEPTH) {
-    const name = `${JSON.stringify(key)} in ${namespace}`;
+  const nested = [...loads].map(([key, load]) => ({
+    key,
+    load,
+    outer: outerLoads(namespace, key),
+  }));
+  const cycle = nested.find(({ outer }) => outer.length > MAX_DEPTH);
+  if (cycle) {
+    const name = `${JSON.stringify(cycle.key)} in ${namespace}`;
     throw new InvalidRequestError(`the loader of ${name} keeps asking for that same key`);
   }
-  const mine = { namespace, key, load };
+  const mine = { namespace, loads };
   running.add(mine);
   try {
     return await storage.run([...enclosing(), mine], loader);
@@ -53,7 +57,7 @@ export async function runLoader<T>(
     running.delete(mine);
     // While it is enabled, Node 20 makes every promise in the process slower.
     if (running.size === 0) storage.disable();
-    for (const each of outer) addTerms(each, load);
+    for (const { load, outer } of nested) for (const each of outer) addTerms(each, load);
   }
 }
 

@@ -5,14 +5,13 @@
  * for it. It also sends by itself, on a connection that it has only while something is kept.
  */
 
-import { setTimeout as sleep } from "node:timers/promises";
-import { Backlog, type Entry, requestOf, splitEntries } from "./backlog.js";
+import { Backlog, describe, type Entry, requestOf, splitEntries } from "./backlog.js";
 import { methods } from "./connection.js";
-import { InvalidRequestError, isUnrecorded, Status, warn } from "./errors.js";
+import { InvalidRequestError, isUnrecorded, Status } from "./errors.js";
 import { fits, type Limits } from "./limits.js";
 import { Link } from "./link.js";
 import type { Target } from "./target.js";
-import { backgroundPatience, now, patienceOf, within } from "./waiting.js";
+import { backgroundPatience, now, patienceOf, sleep, within } from "./waiting.js";
 
 // How often it looks for the sidecar.
 const POLL_MS = 50;
@@ -60,8 +59,15 @@ export class Resender {
     return this.#sending;
   }
 
+  /** Gives what is kept a last try, as a client closes. */
+  async finish(): Promise<void> {
+    await this.#lastTry();
+    // A signal may end the process next, and then no "exit" handler runs.
+    this.#warnOfUnsent(`lost if the process ends before ${this.#address} is back`);
+  }
+
   /** Keeps the process alive until all is sent, or for a short while. */
-  async lastTry(): Promise<void> {
+  async #lastTry(): Promise<void> {
     const patience = patienceOf(LAST_TRY_MS);
     while (this.hasUnsent && now() < patience.deadline) {
       await within(this.send(), patience).catch(() => sleep(POLL_MS));
@@ -69,10 +75,14 @@ export class Resender {
   }
 
   /** Prints at once, since a process warning would come too late. */
-  warnOfUnsent(ending: string): void {
-    const count = this.backlog.unsent;
-    if (!count) return;
-    console.warn(`${ending} with invalidations that ${this.#address} never got: ${count}`);
+  #warnOfUnsent(fate: string): void {
+    const counts = new Map<string, number>();
+    for (const { namespace } of this.backlog.due(false).flat()) {
+      counts.set(namespace, (counts.get(namespace) ?? 0) + 1);
+    }
+    for (const [namespace, count] of counts) {
+      console.warn(`PannierWarning: ${describe(count, namespace)} ${fate}`);
+    }
   }
 
   async #poll(): Promise<void> {
@@ -100,30 +110,36 @@ export class Resender {
     const { reconnects } = this.backlog;
     try {
       checkSize(entries, limits);
-      await this.#link.call(methods.invalidate, requestOf(entries), backgroundPatience(TIMEOUT_MS));
+      const request = { ...requestOf(entries), skipInvalid: true };
+      const reply = await this.#link.call(
+        methods.invalidate,
+        request,
+        backgroundPatience(TIMEOUT_MS),
+      );
+      const skipped = new Set(reply.skipped);
+      const refused = entries.filter(({ kind, name }) => kind !== "all" && skipped.has(name));
+      this.backlog.lose(refused, "a key or tag is empty, or past limits.max_key_bytes");
+      this.backlog.settle(entries);
     } catch (error) {
       if (isUnrecorded(error)) return this.backlog.hold(entries, reconnects);
       if (!(error instanceof InvalidRequestError)) throw error;
       if (error.status === Status.unauthenticated) throw error;
-      const half = entries.length >> 1;
-      if (half && error.status !== Status.notFound) {
-        // One bad name refuses the whole request, and must not take the others with it.
-        await this.#sendPart(entries.slice(0, half), limits);
-        return this.#sendPart(entries.slice(half), limits);
+      if (entries.length === 1 || error.status !== Status.invalidArgument) {
+        return this.backlog.lose(entries, error.message);
       }
-      warn(`a kept invalidation was refused: ${error.message}`);
+      // A 0.2.0 sidecar refuses the whole request for one bad name.
+      for (const entry of entries) await this.#sendPart([entry], limits);
     }
-    this.backlog.settle(entries);
   }
 
   // Node emits this again after each last try, which must not start another.
   readonly #beforeExit = (): void => {
-    if (this.#epochAtLastExit !== this.epoch) void this.lastTry();
+    if (this.#epochAtLastExit !== this.epoch) void this.#lastTry();
     this.#epochAtLastExit = this.epoch;
   };
 
   readonly #atExit = (code: number): void => {
-    this.warnOfUnsent("exiting");
+    this.#warnOfUnsent(`lost, since the process exits while ${this.#address} is away`);
     if (this.hasUnsent && this.failsExit) process.exitCode = code || 1;
   };
 }

@@ -1,7 +1,15 @@
 /** Deadlines and aborts. A deadline is a time on `performance.now()`'s clock. */
 
-import { performance } from "node:perf_hooks";
+import perfHooks from "node:perf_hooks";
+import timers from "node:timers";
+import timerPromises from "node:timers/promises";
 import { DeadlineExceededError } from "./errors.js";
+
+// The sidecar lives in real time, so the client holds on to the real clock and timers. A test's
+// fake ones replace the globals, `process.nextTick`, and at times these modules' exports too.
+export const { setTimeout, clearTimeout, setInterval, clearInterval } = timers;
+export const sleep = timerPromises.setTimeout;
+const { performance } = perfHooks;
 
 // Node fires a longer timer at once.
 const MAX_TIMER_MS = 2 ** 31 - 1;
@@ -11,14 +19,17 @@ export interface Patience {
   readonly signal?: AbortSignal | undefined;
   /** Nobody waits for this work, so it must not keep the process alive. */
   readonly inBackground?: boolean | undefined;
+  /** The caller can do without the sidecar, so it waits less for one that has gone. */
+  readonly canFallBack?: boolean | undefined;
 }
 
 export function now(): number {
   return performance.now();
 }
 
-export function patienceOf(timeoutMs: number, signal?: AbortSignal): Patience {
-  return { deadline: now() + Math.min(positive("timeoutMs", timeoutMs), MAX_TIMER_MS), signal };
+export function patienceOf(timeoutMs: number, signal?: AbortSignal, canFallBack = false): Patience {
+  const deadline = now() + Math.min(positive("timeoutMs", timeoutMs), MAX_TIMER_MS);
+  return { deadline, signal, canFallBack };
 }
 
 export function backgroundPatience(timeoutMs: number): Patience {

@@ -21,8 +21,11 @@ describe("values", () => {
   test("changing a Buffer changes nothing for the next caller", async () => {
     const [cache, key, written] = [connect().namespace("default"), newKey(), Buffer.from("abc")];
     const setting = cache.set(key, written);
+    const other = newKey();
+    const settingMany = cache.setMany([[other, written]]);
     written.fill(0);
-    await setting;
+    await Promise.all([setting, settingMany]);
+    expect(await cache.get(other)).toEqual(Buffer.from("abc"));
     for (let i = 0; i < 3; i++) {
       (await cache.get(key))?.fill(0);
       (await cache.getMany([key])).get(key)?.fill(0);
@@ -91,7 +94,7 @@ describe("values", () => {
     await expect(cache.set(key, huge)).rejects.toThrow(LimitExceededError);
     const warning = nextWarning();
     expect((await cache.getOrLoad(key, () => huge))?.length).toBe(huge.length);
-    expect(await warning).toContain("max_message_bytes");
+    expect(await warning).toContain(key);
     expect(await cache.getOrLoad(key, () => "small")).toBe("small");
   });
 });
@@ -111,7 +114,21 @@ describe("bad input", () => {
     await expect(cache.getOrLoad(newKey(), expect.unreachable, { ttlMs: -1 })).rejects.toThrow(
       "ttlMs",
     );
+    await expect(cache.setMany(["ab"] as never)).rejects.toThrow("list of pairs");
+    await expect(cache.increment("a", 1.5)).rejects.toThrow("delta");
+    await expect(cache.touch("a", 50 as never)).rejects.toThrow("{ ttlMs }");
     expect(await bystander).toBeUndefined();
+  });
+
+  test("a delete of a bare key does not compile, and points to invalidate", async () => {
+    const [cache, key] = [texts(), newKey()];
+    await cache.add(key, "value");
+    // @ts-expect-error: such a caller may count on a failed delete being sent again.
+    const deleting = cache.delete(key);
+    await expect(deleting).rejects.toThrow(TypeError);
+    await expect(deleting).rejects.toThrow("invalidate(key)");
+    await expect(cache.delete({ key, signal: AbortSignal.abort() })).rejects.toThrow("aborted");
+    expect(await cache.delete({ key })).toBe(true);
   });
 
   test.each(["localhost", "http://127.0.0.1:7420", "unix:", "127.0.0.1:0"])(
@@ -150,6 +167,48 @@ describe("loading", () => {
     expect(await cache.get(key)).toBeUndefined();
   });
 
+  test("a batch loader sets each value's terms, and may ask for its own keys", async () => {
+    const [cache, a, b, tag, innerTag] = [texts(), newKey(), newKey(), newKey(), newKey()];
+    const loaded = await cache.getOrLoadMany([a, b], async (_, batch) => {
+      batch.of(a).tags.push(tag);
+      return { [b]: await cache.getOrLoad(b, () => "b", { tags: innerTag }), [a]: "a" };
+    });
+    expect([...loaded.values()]).toEqual(["a", "b"]);
+    await cache.invalidate({ tags: tag });
+    expect([...(await cache.getMany([a, b])).keys()]).toEqual([b]);
+    await cache.invalidate({ tags: innerTag });
+    expect(await cache.get(b)).toBeUndefined();
+  });
+
+  test.each([[undefined], [["row"]], [[{ id: 1 }]], [new Map([[1, "row"]])]])(
+    "a batch loader that returns %o is refused, and caches no 'not found'",
+    async (result) => {
+      const [cache, key] = [texts(), newKey()];
+      await expect(cache.getOrLoadMany([key], () => result as never)).rejects.toThrow(TypeError);
+      expect(await cache.getOrLoad(key, () => "next")).toBe("next");
+    },
+  );
+
+  test("a batch gives back the leases that come after an abort", async () => {
+    const [cache, keys, controller] = [texts(), [newKey(), newKey()], new AbortController()];
+    await cache.getMany(keys);
+    const aborted = cache.getOrLoadMany(keys, () => expect.unreachable(), {
+      signal: controller.signal,
+    });
+    setImmediate(() => controller.abort(new Error("left")));
+    await expect(aborted).rejects.toThrow();
+    const next = await cache.getOrLoadMany(keys, (keys) =>
+      keys.map((key) => [key, "next"] as const),
+    );
+    expect([...next.values()]).toEqual(["next", "next"]);
+  });
+
+  test("a batch is served values that one reply cannot hold, and loads none", async () => {
+    const [cache, keys, large] = [texts(), Array.from({ length: 5 }, newKey), "x".repeat(1 << 20)];
+    await cache.setMany(keys.map((key) => [key, large] as const));
+    expect((await cache.getOrLoadMany(keys, () => expect.unreachable())).size).toBe(5);
+  });
+
   test("an endless cycle fails at once", async () => {
     const cache = texts();
     const loader: Loader<string> = (key) => cache.getOrLoad(key, loader);
@@ -182,6 +241,13 @@ describe("loading", () => {
     await Promise.all(calls);
     expect(getEventListeners(signal, "abort")).toHaveLength(1);
   });
+});
+
+test("a counter is never rounded", async () => {
+  const [cache, key] = [texts(), newKey()];
+  expect(await cache.increment(key, 2n ** 60n)).toBe(2n ** 60n);
+  await expect(cache.increment(key)).rejects.toThrow("pass a bigint");
+  expect(await cache.increment(key, 0n)).toBe(2n ** 60n + 1n);
 });
 
 test("a set as of a miss is refused only after an invalidation", async () => {

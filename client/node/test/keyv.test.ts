@@ -242,6 +242,9 @@ describe.for([5, 6])("Keyv %i", (major) => {
     expect(await store.get(key)).toBe("newer");
     await Promise.all([store.set(key, "a"), store.clear(), store.set(key, "newest")]);
     expect(await store.get(key)).toBe("newest");
+    const many = (value: string) => store.setMany([newKey(), key].map((key) => ({ key, value })));
+    await Promise.all([store.set(key, "a"), many("b"), store.set(key, "c"), many("d")]);
+    expect(await store.get(key)).toBe("d");
     await Promise.all([store.set(key, "a"), store.delete(key)]);
     expect(await store.get(key)).toBeUndefined();
     await store.set(key, "a");
@@ -277,6 +280,7 @@ describe.for([5, 6])("Keyv %i", (major) => {
     await keyv.set(key, "old");
     expect(await keyv.set(key, "x".repeat(bytes))).toBe(false);
     expect(await warning).toMatch(/not stored.*max_value_bytes is 1048576/);
+    expect(await warning).toContain(key);
     expect(await keyv.get(key)).toBeUndefined();
   });
 

@@ -20,7 +20,7 @@ from pannier.django import misses
 from pannier.django.store import Key, Store
 from pannier.io.runtime import finish
 from pannier.keys import shorten
-from pannier.values import FOREVER
+from pannier.values import FOREVER, Stats
 
 _CLIENT_OPTIONS = ("timeout", "load_timeout", "connect_wait", "near_cache_bytes", "token", "tls")
 _OWN_OPTIONS = ("namespace", "serializer", "wait_for_fleet")
@@ -57,11 +57,11 @@ class PannierCache(BaseCache):
                 "PannierCache's LOCATION is one sidecar's address: host:port or unix:///path."
                 " Redis's URL goes in the sidecar's settings."
             )
+        address = location or os.environ.get("PANNIER_ADDRESS")
+        client_options = tuple((name, options[name]) for name in _CLIENT_OPTIONS if name in options)
+        self._clients = _clients(address, client_options)
         self._store, self._async_store = _stores(
-            location or os.environ.get("PANNIER_ADDRESS"),
-            tuple((name, options[name]) for name in _CLIENT_OPTIONS if name in options),
-            options.get("namespace", "default"),
-            wait_for_fleet,
+            *self._clients, options.get("namespace", "default"), wait_for_fleet
         )
         self._dumps, self._loads = _codec_of(options.get("serializer"))
 
@@ -187,6 +187,18 @@ class PannierCache(BaseCache):
     async def aclear(self) -> bool:  # type: ignore[override]
         return await self._async_store.clear()
 
+    def stats(self) -> Stats:
+        """The process's counts, for all the caches that have this one's address and options."""
+        blocking, awaited = (client.stats() for client in self._clients)
+        return blocking._replace(
+            near_hits=blocking.near_hits + awaited.near_hits,
+            sidecar_hits=blocking.sidecar_hits + awaited.sidecar_hits,
+            loads=blocking.loads + awaited.loads,
+            fallbacks=blocking.fallbacks + awaited.fallbacks,
+            errors=blocking.errors + awaited.errors,
+            connected=blocking.connected,
+        )
+
     def close(self, **kwargs: Any) -> None:
         """Ends a unit of work, such as a Celery task. The connections stay open."""
         misses.forget_all()
@@ -206,9 +218,10 @@ class PannierCache(BaseCache):
     async def _set_many(
         self, store: Store, data: Mapping[Any, bytes], timeout: Any, version: int | None
     ) -> list[Any]:
-        ttl = self._ttl(timeout)
-        items = [(key, self._key(key, version), value) for key, value in data.items()]
-        return [given for given, key, value in items if not await store.set(key, value, ttl)]
+        keys = {given: self._key(given, version) for given in data}
+        values = {key: data[given] for given, key in keys.items()}
+        failed = set(await store.set_many(values, self._ttl(timeout)))
+        return [given for given, key in keys.items() if key in failed]
 
     async def _incr(self, store: Store, key: Any, delta: int, version: int | None) -> int:
         key = self._key(key, version)
@@ -241,9 +254,8 @@ class PannierCache(BaseCache):
 
 @cache
 def _stores(
-    address: str | None, options: tuple[tuple[str, Any], ...], name: str, wait: bool | None
+    client: Client, async_client: AsyncClient, name: str, wait: bool | None
 ) -> tuple[Store, Store]:
-    client, async_client = _clients(address, options)
     blocking = Store(client._link, name, wait, None)
     return blocking, Store(async_client._link, name, wait, blocking)
 
@@ -254,9 +266,12 @@ def _clients(
 ) -> tuple[Client, AsyncClient]:
     settings: dict[str, Any] = {"timeout": TIMEOUT_SECONDS, **dict(options)}
     try:
-        return Client(address, **settings), AsyncClient(address, **settings)
+        client, async_client = Client(address, **settings), AsyncClient(address, **settings)
     except (TypeError, ValueError) as error:
         raise ImproperlyConfigured(f"PannierCache: {error}") from None
+    # What one of them learns of the sidecar holds for the other.
+    async_client._link.health = client._link.health
+    return client, async_client
 
 
 def _codec_of(serializer: Any) -> tuple[Callable[[Any], bytes], Callable[[bytes], Any]]:

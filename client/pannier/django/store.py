@@ -11,7 +11,7 @@ A caller sees only what RedisCache could have shown it, had Redis evicted a key.
 The logic is written once, as coroutines that the blocking backend runs with `finish`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
@@ -20,12 +20,14 @@ from pannier.django.misses import LIFETIME_SECONDS, Load, Miss, added, missed, t
 from pannier.django.tolerant import Tolerant
 from pannier.django.transactions import joined_transactions, open_transactions
 from pannier.errors import InvalidRequest, PannierError, Unavailable
+from pannier.health import CAN_FALL_BACK, HOUSEKEEPING, NEEDS_ANSWER
 from pannier.io.runtime import finish
 from pannier.link import SidecarLink, time_until
 from pannier.reading import FAILED, FOUND, Replies, options_of
 from pannier.transactions import View, joined
 from pannier.v1 import cache_pb2 as pb
 from pannier.values import FOREVER, Record, expiry_of
+from pannier.writing import SetResults
 
 FAILED_PRECONDITION = 9
 # Django takes any failure to read a `cache` session for a logout, so that read waits out a stall.
@@ -63,6 +65,18 @@ class Key(NamedTuple):
     def is_cache_session(self) -> bool:
         """Whether it is a session that no database holds."""
         return self.is_session and not self.given.startswith(DATABASE_SESSION)
+
+    @property
+    def for_log(self) -> str:
+        """Whoever reads a session's key could log in with it."""
+        return f"{ANY_SESSION}..." if self.is_session else self.name
+
+
+class _Original(NamedTuple):
+    key: Key
+    value: bytes
+    miss: Miss | None
+    """The one that it answers."""
 
 
 class _Copy(NamedTuple):
@@ -145,19 +159,23 @@ class Store(Tolerant):
         misses: Replies = {}
 
         def take(names: Sequence[str], replies: Sequence[pb.GetResponse]) -> Replies:
-            failed: Replies = {}
+            rest: Replies = {}
             for name, reply in zip(names, replies, strict=True):
                 if (value := reply.value) or reply.outcome == FOUND:
                     found[name] = value
                     missed.take((self.scope, name))
                 else:
-                    (failed if reply.outcome == FAILED else misses)[name] = reply
-            return failed
+                    rest[name] = reply
+            misses.update(item for item in rest.items() if item[1].outcome != FAILED)
+            return rest
 
         try:
-            failures = await self._reader.ask_all(names, _NO_WAIT, self._timeout(), take)
+            failures = await self._reader.ask_all(
+                names, _NO_WAIT, self._timeout(), take, CAN_FALL_BACK
+            )
         except PannierError as error:
-            failures = {"": error}
+            failures = {}
+            self._miss_after(error, len(names) - len(found) - len(misses))
         for failure in failures.values():
             self._survive(failure)
         self._remember(
@@ -168,7 +186,7 @@ class Store(Tolerant):
     async def get_or_set(self, key: Key, default: Callable[[], Any], ttl: float) -> bytes:
         """`default` gives the bytes. An AsyncClient's store also takes an awaitable of them."""
         missed.take((self.scope, key.name))
-        reply = await self._look_up(key)
+        reply = await self._look_up(key, is_last=not ttl)
         if reply.outcome == FOUND:
             return reply.value
         load, has_loaded = _load_after(reply, FOREVER), False
@@ -190,6 +208,7 @@ class Store(Tolerant):
         finally:
             load.view.stop()
         if value is None:
+            self._link.counts.loads += 1
             value = await self._link.runtime.resolve(default())
         elif has_loaded and load.view.is_dirty:
             await self.fill(key, _Copy(value, monotonic() + ttl, load))
@@ -205,14 +224,20 @@ class Store(Tolerant):
             if not miss.is_recent and View().is_dirty:
                 return True  # Its load no longer records transactions, so it cannot wait for this.
             return await self.fill(key, _Copy(value, monotonic() + ttl, miss.load))
-        self._drop_held(key.name)
-        try:
-            return await self._set_original(key, value, ttl, miss.missed_at if miss else 0)
-        except BaseException as error:
-            if key.is_cache_session:
-                raise
-            await self._remove_after(error, key)
-            return False
+        return not await self._set_originals([_Original(key, value, miss)], ttl)
+
+    async def set_many(self, values: Mapping[Key, bytes], ttl: float) -> list[Key]:
+        """Returns the keys that failed. All but Django's own keys go in one call."""
+        if not ttl:
+            await self.delete_many(list(values))
+            return []
+        failed, originals = [], []
+        for key, value in values.items():
+            if not (key.is_filled_by_django or key.is_session):
+                originals.append(_Original(key, value, self._take_miss(key)))
+            elif not await self.set(key, value, ttl):
+                failed.append(key)
+        return failed + await self._set_originals(originals, ttl) if originals else failed
 
     async def fill(self, key: Key, copy: _Copy, *, is_writer: bool = False) -> bool:
         """Caches a copy, now or at a commit. False if it failed."""
@@ -242,8 +267,9 @@ class Store(Tolerant):
         miss = take_for_write((self.scope, key.name))
         if self._held(key.name):
             return False
-        if not (fits := await self._fits(value)):
-            await self._report_too_large(key.name, value, raises=key.is_cache_session)
+        most = await self._max_value_bytes(NEEDS_ANSWER)
+        if not (fits := len(value) <= most):
+            await self._report_too_large(key, value, most)
         if not (ttl and fits):
             # It is as if the value had expired, or been evicted, at once.
             return (await self._ask_surely(key.name, None)).outcome != FOUND
@@ -304,13 +330,14 @@ class Store(Tolerant):
         was_held = bool(self._held(key.name))
         self._repeat_at_commit([key])
         missed.take((self.scope, key.name))
+        request = pb.DeleteRequest(namespace=self.name, key=key.name)
         try:
-            existed = await self._delete(key.name, timeout=self._timeout())
+            reply = await self._once("Delete", request, self._timeout(), CAN_FALL_BACK)
         except BaseException as error:
-            await self._remove_after(error, key)
+            await self._remove_after(error, [key])
             return was_held
         await self.confirm(key.is_session)
-        return existed or was_held
+        return pb.DeleteResponse.FromString(reply).existed or was_held
 
     async def delete_many(self, keys: Sequence[Key]) -> None:
         if keys:
@@ -335,14 +362,18 @@ class Store(Tolerant):
         if await self.invalidate_or_keep(names, copies_only=copies_only):
             await self.confirm(any(key.is_session for key in keys))
 
-    async def _look_up(self, key: Key) -> pb.GetResponse:
-        """A read that fails is an unsure miss, but that of a `cache` session waits or raises."""
+    async def _look_up(self, key: Key, *, is_last: bool = True) -> pb.GetResponse:
+        """A read that fails is an unsure miss, but that of a `cache` session waits or raises.
+
+        is_last: no other read follows a miss, so a failure is this one's to count.
+        """
         if key.is_cache_session:
             return await self._wait_for_session(key.name)
         try:
-            reply = await self._reader.ask_one(key.name, _NO_WAIT, self._timeout())
+            caller = CAN_FALL_BACK if is_last else HOUSEKEEPING
+            reply = await self._reader.ask_one(key.name, _NO_WAIT, self._timeout(), caller)
         except PannierError as error:
-            self._survive(error)
+            self._miss_after(error, keys=1 if is_last else 0)
             return _UNSURE
         self._impatient_until = 0
         return reply
@@ -395,49 +426,83 @@ class Store(Tolerant):
             missed.remember({name: miss._replace(load=None) if miss.missed_at else miss})
         return miss
 
-    async def _set_original(self, key: Key, value: bytes, ttl: float, missed_at: int) -> bool:
-        """Returns whether the value fitted. One that does not still removes the old one."""
-        fits = await self._fits(value)
-        if not fits and key.is_cache_session:
-            await self._report_too_large(key.name, value, raises=True)
-        request = pb.SetRequest(
-            namespace=self.name,
-            key=key.name,
-            record=self._encode(Record(value if fits else b"", ttl=ttl, no_store=not fits)),
-            authoritative=True,
-            missed_at=missed_at,
-        )
-        timeout = None if key.is_cache_session else self._timeout()
-        if pb.SetResponse.FromString(await self._once("Set", request, timeout)).applied:
-            self._drop_pending(key.name)
-        if not fits:
-            await self._report_too_large(key.name, value)
-        await self.confirm(key.is_session)
-        return fits
+    async def _set_originals(self, originals: list[_Original], ttl: float) -> list[Key]:
+        """Returns the keys that failed. A value that is too large still removes the old one.
+
+        A session comes alone. The failure of a `cache` session is raised.
+        """
+        first = originals[0].key
+        raises = first.is_cache_session
+        timeout, caller = (None, NEEDS_ANSWER) if raises else (self._timeout(), CAN_FALL_BACK)
+        replies: SetResults = {}
+        error: BaseException | None = None
+        for key, _, _ in originals:
+            self._drop_held(key.name)
+        try:
+            most = await self._max_value_bytes(caller)
+            if raises and len(originals[0].value) > most:
+                await self._report_too_large(first, originals[0].value, most)
+            sets = [_set_of(each, ttl, fits=len(each.value) <= most) for each in originals]
+            await self._writer.send_sets(sets, replies, timeout, caller)
+        except BaseException as failure:
+            error = failure
+        in_doubt, too_large = [], []
+        for each in originals:
+            if not isinstance(reply := replies.get(each.key.name), pb.SetResponse):
+                in_doubt.append(each.key)
+                error = error or reply
+                continue
+            if reply.applied:
+                self._drop_pending(each.key.name)
+            if len(each.value) > most:
+                too_large.append(each)
+        if error is not None:
+            if raises:
+                raise error
+            await self._remove_after(error, in_doubt)
+        for key, value, _ in too_large:
+            await self._report_too_large(key, value, most)
+        if len(in_doubt) < len(originals):
+            await self.confirm(first.is_session)
+        return in_doubt + [each.key for each in too_large]
 
     async def _set_copy(self, key: Key, copy: _Copy, as_of: int, is_writer: bool) -> bool:
         """Returns whether the value fitted."""
-        if not await self._fits(copy.value):
-            await self._report_too_large(key.name, copy.value)
+        if len(copy.value) > (most := await self._max_value_bytes(CAN_FALL_BACK)):
+            await self._report_too_large(key, copy.value, most)
             return False
         record = self._encode(Record(copy.value, ttl=copy.ttl))
         request = pb.SetRequest(namespace=self.name, key=key.name, record=record, as_of=as_of)
-        reply = pb.SetResponse.FromString(await self._once("Set", request, self._timeout()))
+        reply = pb.SetResponse.FromString(
+            await self._once("Set", request, self._timeout(), CAN_FALL_BACK)
+        )
         # What a reader has cached meanwhile may be older than this caller's commit.
         if is_writer and not reply.applied:
-            cached = (await self._reader.ask_one(key.name, _NO_WAIT, self._timeout())).value
+            cached = (
+                await self._reader.ask_one(key.name, _NO_WAIT, self._timeout(), CAN_FALL_BACK)
+            ).value
             if cached and cached != copy.value:
                 await self.remove([key], copies_only=True)
         return True
 
-    async def _remove_after(self, error: BaseException, key: Key) -> None:
-        """Ends the old value that a failed or cancelled write may have left."""
+    async def _report_too_large(self, key: Key, value: bytes, most: int) -> None:
+        """Tells the sidecar, and then warns. For a `cache` session, it raises instead."""
+        too_large = self._writer.too_large
+        await too_large.report(key.name, len(value), self._timeout())
+        error = too_large.count(key.for_log, len(value), most)
+        await too_large.renew_limit(self._timeout())
+        if key.is_cache_session:
+            raise error
+        too_large.warn(error)
+
+    async def _remove_after(self, error: BaseException, keys: list[Key]) -> None:
+        """Ends the old values that a failed or cancelled write may have left."""
         if not isinstance(error, Exception):
-            self._invalidate_later(key.name, copies_only=False)
+            self._invalidate_later([key.name for key in keys], copies_only=False)
         if not isinstance(error, PannierError):
             raise error
         self._survive(error)
-        await self.remove([key])
+        await self.remove(keys)
 
     def _repeat_at_commit(self, keys: Sequence[Key]) -> None:
         """Until the commit, another reader can cache the old rows again."""
@@ -473,6 +538,19 @@ class Store(Tolerant):
         encoded = super()._encode(record)
         encoded.exact_ttl = True
         return encoded
+
+
+def _set_of(original: _Original, ttl: float, *, fits: bool) -> pb.SetRequest:
+    request = pb.SetRequest(key=original.key.name, authoritative=True)
+    record = request.record
+    record.ttl_ms, record.no_expiry = expiry_of(ttl)
+    if fits:
+        record.value = original.value
+    else:
+        record.no_store = True
+    if original.miss:
+        request.missed_at = original.miss.missed_at
+    return request
 
 
 def _load_after(miss: pb.GetResponse, seconds: float) -> Load:

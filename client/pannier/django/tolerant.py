@@ -14,9 +14,14 @@ from django.utils.autoreload import DJANGO_AUTORELOAD_ENV
 
 from pannier.backlog import Entry
 from pannier.codecs import BYTES
-from pannier.errors import DeadlineExceeded, InvalidRequest, LimitExceeded, PannierError
+from pannier.errors import (
+    DeadlineExceeded,
+    InvalidRequest,
+    PannierError,
+    Unreachable,
+)
+from pannier.health import CAN_FALL_BACK, HOUSEKEEPING, Caller
 from pannier.link import SidecarLink
-from pannier.loading import TOO_LARGE
 from pannier.namespace import BaseNamespace
 from pannier.v1 import cache_pb2 as pb
 
@@ -49,7 +54,7 @@ class Tolerant(BaseNamespace[bytes]):
             namespace=self.name, keys=keys, all=all, copies_only=copies_only
         )
         try:
-            await self._send_or_keep(request, self._timeout())
+            await self._send_or_keep(request, self._timeout(), CAN_FALL_BACK)
         except PannierError as error:
             if error.was_not_kept:
                 raise
@@ -64,27 +69,18 @@ class Tolerant(BaseNamespace[bytes]):
                 namespace=self.name, keys=[_BARRIER_KEY], wait_for_fleet=True
             )
             with suppress(PannierError):
-                await self._link.call("Invalidate", purge.SerializeToString(), FLEET_WAIT_SECONDS)
+                await self._link.call(
+                    "Invalidate", purge.SerializeToString(), FLEET_WAIT_SECONDS, HOUSEKEEPING
+                )
 
     def warn(self, error: PannierError) -> None:
         if (now := monotonic()) >= self._warn_again_at.get(type(error), 0):
             self._warn_again_at[type(error)] = now + WARN_EVERY_SECONDS
             log.warning("a call to the cache %r failed: %s", self.name, error)
 
-    async def _fits(self, value: bytes) -> bool:
+    async def _max_value_bytes(self, caller: Caller) -> int:
         """Asking first saves sending megabytes that would be refused."""
-        most = (await self._link.describe(self._timeout())).max_value_bytes.get(self.name)
-        return not most or len(value) <= most
-
-    async def _report_too_large(self, key: str, value: bytes, *, raises: bool = False) -> None:
-        """Tells the sidecar, for its metric and `inspect`, and then warns or raises."""
-        report = pb.FillRequest(namespace=self.name, key=key, failure=TOO_LARGE)
-        with suppress(PannierError):
-            await self._link.call("Fill", report.SerializeToString(), self._timeout())
-        error = LimitExceeded(f"a value of {len(value)} bytes is past max_value_bytes")
-        if raises:
-            raise error
-        self.warn(error)
+        return self._writer.too_large.limit(await self._link.describe(self._timeout(), caller))
 
     def _keep(self, request: pb.InvalidateRequest) -> tuple[list[Entry], bool]:
         resender = self._link.resender
@@ -97,6 +93,12 @@ class Tolerant(BaseNamespace[bytes]):
         if self._impatient_until and monotonic() < self._impatient_until:
             return IMPATIENT_TIMEOUT_SECONDS
         return None
+
+    def _miss_after(self, error: PannierError, keys: int) -> None:
+        """Survives the failure of a read, whose keys are then taken for misses."""
+        self._survive(error)
+        if isinstance(error, Unreachable | DeadlineExceeded):
+            self._link.counts.fallbacks += keys
 
     def _survive(self, error: PannierError) -> None:
         """Logs a failure. A mistake of the caller's, or in the settings, is raised."""

@@ -4,6 +4,7 @@ A server that forks in C, as uWSGI does, runs none of Python's hooks. So a clien
 `notice` before it touches a socket or a lock, which compares process ids.
 """
 
+import _thread
 import os
 import socket
 import sys
@@ -49,17 +50,23 @@ def register(watcher: ForkAware) -> None:
     _watchers.add(watcher)
 
 
-def defer_to_workers(start: Callable[[], object]) -> bool:
-    """In the process that uWSGI forks, has each worker call `start`, and returns True.
+def start_thread(run: Callable[..., object], *args: object) -> bool:
+    """Starts a thread that keeps no process alive. Returns False if this one can have none."""
+    if _is_uwsgi_master():
+        return False
+    try:
+        # Thread.start waits, and under gevent would run other greenlets inside a fork.
+        _thread.start_new_thread(run, args)
+    except RuntimeError:  # The process is ending, or has too many threads.
+        return False
+    return True
 
-    That process must run no thread. If one holds or awaits the interpreter's lock during a fork
-    in C, the child hangs.
-    """
-    uwsgi: Any = sys.modules.get("uwsgi")
-    if not hasattr(uwsgi, "worker_id") or uwsgi.worker_id():
+
+def defer_to_workers(start: Callable[[], object]) -> bool:
+    """In the process that uWSGI forks, has each worker call `start`, and returns True."""
+    if not _is_uwsgi_master():
         return False
-    if uwsgi.masterpid() not in (0, os.getpid()):  # A mule or a spooler.
-        return False
+    uwsgi: Any = sys.modules["uwsgi"]
     if start not in _deferred:
         _deferred.add(start)
         earlier = getattr(uwsgi, "post_fork_hook", lambda: None)
@@ -71,6 +78,17 @@ def defer_to_workers(start: Callable[[], object]) -> bool:
 
         uwsgi.post_fork_hook = in_worker
     return True
+
+
+def _is_uwsgi_master() -> bool:
+    """Whether this is the process that uWSGI forks, which must run no thread.
+
+    If one holds or awaits the interpreter's lock during a fork in C, the child hangs.
+    """
+    uwsgi: Any = sys.modules.get("uwsgi")
+    if not hasattr(uwsgi, "worker_id") or uwsgi.worker_id():
+        return False
+    return uwsgi.masterpid() in (0, os.getpid())  # Otherwise it is a mule or a spooler.
 
 
 def notice() -> None:

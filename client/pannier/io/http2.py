@@ -4,6 +4,7 @@ The connection's Gets are reads on one GetStream call, which saves each its head
 """
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
@@ -15,7 +16,7 @@ import ngh2
 from ngh2 import DataReceived, NGH2Error, ResponseReceived, StreamClosed, TrailersReceived
 
 from pannier.errors import PannierError, Unavailable, error_of
-from pannier.io.messages import ID, PREFIX_BYTES, MessageReader, around_read, frame
+from pannier.io.messages import ID, PREFIX_BYTES, MessageReader, ResultReader, around_read, frame
 from pannier.io.runtime import Target
 from pannier.v1 import cache_pb2 as pb
 
@@ -24,6 +25,8 @@ _MAX_READ_BYTES = 1024
 _parse_answers: Callable[[Any], pb.GetStreamResponse] = pb.GetStreamResponse.FromString
 _FAILED = pb.OUTCOME_FAILED
 _OK = ((b"grpc-status", b"0"),)
+# It is used only if the application has imported it.
+_OPENTELEMETRY = "opentelemetry.trace"
 _MAX_TIMEOUT = 10**8 - 1
 # Any reply fits without a round trip for more room.
 _WINDOW_BYTES = 1 << 26
@@ -61,8 +64,17 @@ def _headers(
     return headers
 
 
+def _traceparent() -> str:
+    """The caller's W3C trace context, if it is inside a span of OpenTelemetry's."""
+    # Another thread may be halfway through importing it.
+    current_span = getattr(sys.modules[_OPENTELEMETRY], "get_current_span", None)
+    if current_span is None or not (span := current_span().get_span_context()).is_valid:
+        return ""
+    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+
+
 class ClientCall:
-    __slots__ = ("answer", "chunks", "error", "id", "is_get", "is_over", "wake")
+    __slots__ = ("answer", "chunks", "error", "id", "is_get", "is_over", "results", "wake")
 
     def __init__(self, call_id: int, is_get: bool) -> None:
         self.id = call_id
@@ -70,16 +82,20 @@ class ClientCall:
         self.is_get = is_get
         self.answer: pb.GetResponse | None = None
         self.chunks: list[bytes] = []
+        self.results: ResultReader | None = None
+        """A GetMany's, in place of the chunks."""
         self.is_over = False
         self.error: Exception | None = None
         self.wake: Callable[[], object] | None = None
 
     def reply(self) -> Any:
-        """Of a call that is over: a Get's GetResponse, or the bytes of any other's message."""
+        """Of a call that is over: a Get's GetResponse, a GetMany's results, or a message."""
         if self.answer is not None:
             return self.answer
         if self.error is not None:
             raise self.error
+        if self.results is not None:
+            return self.results.finish()
         return pb.GetResponse.FromString(self._message()) if self.is_get else self._message()
 
     def take_data(self) -> bytes:
@@ -110,20 +126,28 @@ class Http2Session:
         self._h2.set_local_window_size(_WINDOW_BYTES)
 
     def start(self, method: str, request: bytes, timeout: float | None) -> ClientCall:
-        h2 = self._h2
+        h2, is_get = self._h2, method == "Get"
+        is_traced = _OPENTELEMETRY in sys.modules and (is_get or method == "GetMany")
+        parent = _traceparent() if is_traced else ""
         try:
-            if (is_get := method == "Get") and len(request) <= _MAX_READ_BYTES:
+            if is_get and len(request) <= _MAX_READ_BYTES:
                 call_id = self._read_id = (self._read_id + 2) & 0xFFFFFFFF
-                before, between = around_read(len(request), timeout)
-                message = b"".join((before, ID.pack(call_id), between, request))
+                trace = pb.StreamRead(traceparent=parent).SerializeToString() if parent else b""
+                before, between = around_read(len(request), timeout, len(trace))
+                message = b"".join((before, ID.pack(call_id), between, request, trace))
                 h2.send_data(self._read_stream_id or self._open_read_stream(), message)
             else:
-                call_id = h2.send_request(_headers(method, timeout, self._token, self._scheme))
+                headers = _headers(method, timeout, self._token, self._scheme)
+                if parent:
+                    headers = [*headers, (b"traceparent", parent.encode())]
+                call_id = h2.send_request(headers)
                 h2.send_data(call_id, frame(request), end_stream=True)
         except NGH2Error as error:
             self.is_usable = False
             raise Refused(str(error)) from None
         self.calls[call_id] = call = ClientCall(call_id, is_get)
+        if method == "GetMany":
+            call.results = ResultReader()
         return call
 
     def cancel(self, call: ClientCall) -> None:
@@ -156,7 +180,9 @@ class Http2Session:
             if kind is DataReceived:
                 if event.stream_id == self._read_stream_id:
                     self._take_answers(event.data)
-                elif call := calls.get(event.stream_id):
+                elif (call := calls.get(event.stream_id)) and call.results:
+                    call.results.feed(event.data)
+                elif call:
                     call.chunks.append(event.data)
                     if call.wake:
                         call.wake()

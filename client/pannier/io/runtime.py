@@ -21,6 +21,8 @@ T = TypeVar("T")
 Work: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 Undo: TypeAlias = Callable[[Any], Coroutine[Any, Any, None]] | None
 """Takes the reply to a call whose task was cancelled while the reply was on its way."""
+Watch: TypeAlias = Callable[[], float] | None
+"""Is called while a call waits. It says how soon to call it again, or raises to end the call."""
 
 
 class Target(NamedTuple):
@@ -42,8 +44,10 @@ class Runtime(Protocol):
     async def connect(self, timeout: float) -> None:
         """Makes one attempt, and raises OSError if it fails."""
 
-    async def call(self, method: str, request: bytes, timeout: float, undo: Undo = None) -> Any:
-        """Returns a Get's GetResponse, or the bytes of any other call's reply."""
+    async def call(
+        self, method: str, request: bytes, timeout: float, undo: Undo = None, watch: Watch = None
+    ) -> Any:
+        """Returns a Get's GetResponse, a GetMany's list of them, or any other reply's bytes."""
 
     def stream(
         self, method: str, request: bytes, timeout: float | None

@@ -14,7 +14,7 @@ from weakref import WeakSet
 from pannier.io import forks
 from pannier.io.http2 import ClientCall, Http2Session, Refused
 from pannier.io.messages import MessageReader
-from pannier.io.runtime import NotConnected, Target, Undo, Work, too_late
+from pannier.io.runtime import NotConnected, Target, Undo, Watch, Work, too_late
 
 T = TypeVar("T")
 
@@ -135,18 +135,23 @@ class Tasks:
                 if not connection.session.is_usable:
                     raise ConnectionResetError("the connection was closed at once")
 
-    async def call(self, method: str, request: bytes, timeout: float, undo: Undo = None) -> Any:
-        if method == "Set":
+    async def call(
+        self, method: str, request: bytes, timeout: float, undo: Undo = None, watch: Watch = None
+    ) -> Any:
+        connection = self._current()
+        if method in ("Set", "SetMany"):
             # It cannot be sent twice, so the loop first gets to see whether the sidecar has gone.
             await asyncio.sleep(0)
             await asyncio.sleep(0)
-        connection = self._current()
+            if not connection.session.is_usable:
+                raise Refused("the sidecar closed the connection")
         call = connection.session.start(method, request, timeout)
         connection.send()
         deadline = monotonic() + timeout
         try:
             while not call.is_over:
-                await connection.progress(call, deadline)
+                until = min(deadline, monotonic() + watch()) if watch else deadline
+                await connection.progress(call, until)
                 if not call.is_over and monotonic() >= deadline:
                     raise too_late(method, timeout)
         except BaseException as error:

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from pannier.io import forks
 from pannier.io.http2 import ClientCall, Http2Session
 from pannier.io.messages import MessageReader
-from pannier.io.runtime import NotConnected, Target, Undo, Work, finish, too_late
+from pannier.io.runtime import NotConnected, Target, Undo, Watch, Work, finish, too_late
 
 T = TypeVar("T")
 
@@ -140,7 +140,9 @@ class Threads:
         self._all.add(connection)
         self._idle.append(connection)
 
-    async def call(self, method: str, request: bytes, timeout: float, undo: Undo = None) -> Any:
+    async def call(
+        self, method: str, request: bytes, timeout: float, undo: Undo = None, watch: Watch = None
+    ) -> Any:
         # A Get can simply be sent again, which is cheaper than asking if the sidecar has gone.
         connection = self._take(method != "Get")
         try:
@@ -150,7 +152,7 @@ class Threads:
             while not call.is_over:
                 if left <= 0:
                     raise too_late(method, timeout)
-                connection.pump(left)
+                connection.pump(min(left, watch()) if watch else left)
                 if not call.is_over:
                     left = deadline - monotonic()
         except BaseException:

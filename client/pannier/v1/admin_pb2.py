@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pannier/v1/admin.proto\x12\npannier.v1\"0\n\x0eInspectRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"\x99\x02\n\x0fInspectResponse\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x0f\n\x07trusted\x18\x02 \x01(\x08\x12\"\n\x02l1\x18\x03 \x01(\x0b\x32\x16.pannier.v1.CachedCopy\x12\"\n\x02l2\x18\x04 \x01(\x0b\x32\x16.pannier.v1.CachedCopy\x12\x11\n\thas_redis\x18\x05 \x01(\x08\x12\x13\n\x0bredis_error\x18\x06 \x01(\t\x12$\n\x05lease\x18\x07 \x01(\x0b\x32\x15.pannier.v1.HeldLease\x12\x15\n\rwaiting_calls\x18\x08 \x01(\r\x12\x13\n\x0bmin_version\x18\t \x01(\x04\x12#\n\x07reasons\x18\n \x03(\x0b\x32\x12.pannier.v1.Reason\"\xc7\x01\n\x06Reason\x12 \n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x11.pannier.v1.Cause\x12\x18\n\x0b\x61ge_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1e\n\x11remaining_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0b\n\x03tag\x18\x05 \x01(\t\x12\x0e\n\x06source\x18\x06 \x01(\t\x12\x0e\n\x06member\x18\x07 \x01(\tB\x0e\n\x0c_age_secondsB\x14\n\x12_remaining_seconds\"\xf2\x01\n\nCachedCopy\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.pannier.v1.CopyState\x12\r\n\x05\x66ound\x18\x02 \x01(\x08\x12\x13\n\x0bvalue_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0c\n\x04tags\x18\x05 \x03(\t\x12\x0f\n\x07load_id\x18\x06 \x01(\t\x12\x18\n\x0b\x61ge_seconds\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rfresh_seconds\x18\x08 \x01(\x01\x12\x14\n\x0cload_seconds\x18\t \x01(\x01\x12\x13\n\x0bloaded_here\x18\n \x01(\x08\x42\x0e\n\x0c_age_seconds\"\xa2\x01\n\tHeldLease\x12\x0f\n\x07load_id\x18\x01 \x01(\t\x12\x11\n\theld_here\x18\x02 \x01(\x08\x12\x0c\n\x04lent\x18\x03 \x01(\x08\x12\x13\n\x0b\x61ge_seconds\x18\x04 \x01(\x01\x12\x1e\n\x11remaining_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10waiting_sidecars\x18\x06 \x01(\rB\x14\n\x12_remaining_seconds\"T\n\x15ListCachedKeysRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x10\n\x03tag\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x06\n\x04_tag\"=\n\x16ListCachedKeysResponse\x12#\n\x04keys\x18\x01 \x03(\x0b\x32\x15.pannier.v1.ListedKey\"b\n\tListedKey\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05\x66ound\x18\x02 \x01(\x08\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04tags\x18\x04 \x03(\t\x12\x15\n\rfresh_seconds\x18\x05 \x01(\x01\"\x14\n\x12ListMembersRequest\"m\n\x13ListMembersResponse\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x0e\n\x06region\x18\x02 \x01(\t\x12\x11\n\thas_redis\x18\x03 \x01(\x08\x12#\n\x07members\x18\x04 \x03(\x0b\x32\x12.pannier.v1.Member\"n\n\x06Member\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0blag_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rtrust_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x42\x0e\n\x0c_lag_secondsB\x10\n\x0e_trust_seconds\"#\n\x0fGetStatsRequest\x12\x10\n\x08hot_keys\x18\x01 \x01(\r\"\x9a\x02\n\x10GetStatsResponse\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x15\n\rclock_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07trusted\x18\x03 \x01(\x08\x12\x10\n\x08l1_bytes\x18\x04 \x01(\x04\x12\x14\n\x0cl1_max_bytes\x18\x05 \x01(\x04\x12\x15\n\rbound_seconds\x18\x06 \x03(\x01\x12@\n\nnamespaces\x18\x07 \x03(\x0b\x32,.pannier.v1.GetStatsResponse.NamespacesEntry\x1aM\n\x0fNamespacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.pannier.v1.NamespaceStats:\x02\x38\x01\"\xf1\x01\n\x0eNamespaceStats\x12\x34\n\x05reads\x18\x01 \x03(\x0b\x32%.pannier.v1.NamespaceStats.ReadsEntry\x12\x15\n\rinvalidations\x18\x02 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x03 \x01(\x04\x12\x10\n\x08hot_keys\x18\x04 \x03(\t\x12\x17\n\x0fmismatched_keys\x18\x05 \x03(\t\x12\x11\n\tnear_hits\x18\x06 \x01(\x04\x1a\x43\n\nReadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.pannier.v1.ReadTimes:\x02\x38\x01\"\x1b\n\tReadTimes\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x04*\xa1\x03\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43\x41USE_HELD_OFF\x10\x01\x12\x13\n\x0f\x43\x41USE_RULED_OUT\x10\x02\x12\x19\n\x15\x43\x41USE_KEY_INVALIDATED\x10\x03\x12\x19\n\x15\x43\x41USE_TAG_INVALIDATED\x10\x04\x12\x19\n\x15\x43\x41USE_ALL_INVALIDATED\x10\x05\x12\x11\n\rCAUSE_WRITTEN\x10\x06\x12\x13\n\x0f\x43\x41USE_TOO_LARGE\x10\x07\x12\x17\n\x13\x43\x41USE_TOO_MANY_TAGS\x10\x08\x12\x16\n\x12\x43\x41USE_TAG_TOO_LONG\x10\t\x12\x12\n\x0e\x43\x41USE_NO_STORE\x10\n\x12\x12\n\x0e\x43\x41USE_ZERO_TTL\x10\x0b\x12\x1b\n\x17\x43\x41USE_BELOW_MIN_VERSION\x10\x0c\x12\x1c\n\x18\x43\x41USE_CHANGED_SINCE_READ\x10\r\x12\x16\n\x12\x43\x41USE_SET_HELD_OFF\x10\x0e\x12\x15\n\x11\x43\x41USE_LOAD_FAILED\x10\x0f\x12\x1c\n\x18\x43\x41USE_DELETED_SINCE_MISS\x10\x10*\xad\x01\n\tCopyState\x12\x1a\n\x16\x43OPY_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x43OPY_STATE_FRESH\x10\x01\x12\x1e\n\x1a\x43OPY_STATE_DUE_FOR_RECHECK\x10\x02\x12\x1a\n\x16\x43OPY_STATE_UNCONFIRMED\x10\x03\x12\x16\n\x12\x43OPY_STATE_EXPIRED\x10\x04\x12\x1a\n\x16\x43OPY_STATE_INVALIDATED\x10\x05\x32\xc4\x02\n\x0c\x41\x64minService\x12\x42\n\x07Inspect\x12\x1a.pannier.v1.InspectRequest\x1a\x1b.pannier.v1.InspectResponse\x12Y\n\x0eListCachedKeys\x12!.pannier.v1.ListCachedKeysRequest\x1a\".pannier.v1.ListCachedKeysResponse0\x01\x12N\n\x0bListMembers\x12\x1e.pannier.v1.ListMembersRequest\x1a\x1f.pannier.v1.ListMembersResponse\x12\x45\n\x08GetStats\x12\x1b.pannier.v1.GetStatsRequest\x1a\x1c.pannier.v1.GetStatsResponseB@\n\rio.pannier.v1B\nAdminProtoP\x01Z\x14pannier/v1;pannierv1\xaa\x02\nPannier.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pannier/v1/admin.proto\x12\npannier.v1\"0\n\x0eInspectRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"\x99\x02\n\x0fInspectResponse\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x0f\n\x07trusted\x18\x02 \x01(\x08\x12\"\n\x02l1\x18\x03 \x01(\x0b\x32\x16.pannier.v1.CachedCopy\x12\"\n\x02l2\x18\x04 \x01(\x0b\x32\x16.pannier.v1.CachedCopy\x12\x11\n\thas_redis\x18\x05 \x01(\x08\x12\x13\n\x0bredis_error\x18\x06 \x01(\t\x12$\n\x05lease\x18\x07 \x01(\x0b\x32\x15.pannier.v1.HeldLease\x12\x15\n\rwaiting_calls\x18\x08 \x01(\r\x12\x13\n\x0bmin_version\x18\t \x01(\x04\x12#\n\x07reasons\x18\n \x03(\x0b\x32\x12.pannier.v1.Reason\"\xc7\x01\n\x06Reason\x12 \n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x11.pannier.v1.Cause\x12\x18\n\x0b\x61ge_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1e\n\x11remaining_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0b\n\x03tag\x18\x05 \x01(\t\x12\x0e\n\x06source\x18\x06 \x01(\t\x12\x0e\n\x06member\x18\x07 \x01(\tB\x0e\n\x0c_age_secondsB\x14\n\x12_remaining_seconds\"\xde\x02\n\nCachedCopy\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.pannier.v1.CopyState\x12\r\n\x05\x66ound\x18\x02 \x01(\x08\x12\x13\n\x0bvalue_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0c\n\x04tags\x18\x05 \x03(\t\x12\x0f\n\x07load_id\x18\x06 \x01(\t\x12\x18\n\x0b\x61ge_seconds\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rfresh_seconds\x18\x08 \x01(\x01\x12\x14\n\x0cload_seconds\x18\t \x01(\x01\x12\x13\n\x0bloaded_here\x18\n \x01(\x08\x12\'\n\tstored_by\x18\x0b \x01(\x0e\x32\x14.pannier.v1.StoredBy\x12\x11\n\tstored_on\x18\x0c \x03(\t\x12\x1b\n\x0estored_seconds\x18\r \x01(\x01H\x01\x88\x01\x01\x42\x0e\n\x0c_age_secondsB\x11\n\x0f_stored_seconds\"4\n\x0f\x46indKeysRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06suffix\x18\x02 \x01(\t\"I\n\x10\x46indKeysResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x12\n\nis_partial\x18\x02 \x01(\x08\x12\x13\n\x0bredis_error\x18\x03 \x01(\t\"\xa2\x01\n\tHeldLease\x12\x0f\n\x07load_id\x18\x01 \x01(\t\x12\x11\n\theld_here\x18\x02 \x01(\x08\x12\x0c\n\x04lent\x18\x03 \x01(\x08\x12\x13\n\x0b\x61ge_seconds\x18\x04 \x01(\x01\x12\x1e\n\x11remaining_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10waiting_sidecars\x18\x06 \x01(\rB\x14\n\x12_remaining_seconds\"T\n\x15ListCachedKeysRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x10\n\x03tag\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x06\n\x04_tag\"=\n\x16ListCachedKeysResponse\x12#\n\x04keys\x18\x01 \x03(\x0b\x32\x15.pannier.v1.ListedKey\"b\n\tListedKey\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05\x66ound\x18\x02 \x01(\x08\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04tags\x18\x04 \x03(\t\x12\x15\n\rfresh_seconds\x18\x05 \x01(\x01\"\x14\n\x12ListMembersRequest\"m\n\x13ListMembersResponse\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x0e\n\x06region\x18\x02 \x01(\t\x12\x11\n\thas_redis\x18\x03 \x01(\x08\x12#\n\x07members\x18\x04 \x03(\x0b\x32\x12.pannier.v1.Member\"n\n\x06Member\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0blag_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rtrust_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x42\x0e\n\x0c_lag_secondsB\x10\n\x0e_trust_seconds\"5\n\x0fGetStatsRequest\x12\x10\n\x08hot_keys\x18\x01 \x01(\r\x12\x10\n\x08prefixes\x18\x02 \x01(\r\"\xcc\x02\n\x10GetStatsResponse\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x15\n\rclock_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07trusted\x18\x03 \x01(\x08\x12\x10\n\x08l1_bytes\x18\x04 \x01(\x04\x12\x14\n\x0cl1_max_bytes\x18\x05 \x01(\x04\x12\x15\n\rbound_seconds\x18\x06 \x03(\x01\x12@\n\nnamespaces\x18\x07 \x03(\x0b\x32,.pannier.v1.GetStatsResponse.NamespacesEntry\x12\x30\n\x0bredis_proxy\x18\x08 \x01(\x0b\x32\x1b.pannier.v1.RedisProxyStats\x1aM\n\x0fNamespacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.pannier.v1.NamespaceStats:\x02\x38\x01\"e\n\x0fRedisProxyStats\x12\x0f\n\x07trusted\x18\x01 \x01(\x08\x12\x16\n\x0eis_upper_bound\x18\x02 \x01(\x08\x12)\n\x08prefixes\x18\x03 \x03(\x0b\x32\x17.pannier.v1.PrefixStats\"u\n\x0bPrefixStats\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\tis_cached\x18\x02 \x01(\x08\x12\r\n\x05reads\x18\x03 \x01(\x04\x12\x0e\n\x06misses\x18\x04 \x01(\x04\x12\x0e\n\x06writes\x18\x05 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x04\"\x80\x03\n\x0eNamespaceStats\x12\x34\n\x05reads\x18\x01 \x03(\x0b\x32%.pannier.v1.NamespaceStats.ReadsEntry\x12\x15\n\rinvalidations\x18\x02 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x03 \x01(\x04\x12\x10\n\x08hot_keys\x18\x04 \x03(\t\x12\x17\n\x0fmismatched_keys\x18\x05 \x03(\t\x12\x11\n\tnear_hits\x18\x06 \x01(\x04\x12,\n\x08prefixes\x18\x07 \x03(\x0b\x32\x1a.pannier.v1.KeyPrefixStats\x12\x11\n\ttoo_large\x18\x08 \x01(\x04\x12\x33\n\x10too_large_values\x18\t \x03(\x0b\x32\x19.pannier.v1.TooLargeValue\x12\x17\n\x0fmax_value_bytes\x18\n \x01(\x04\x1a\x43\n\nReadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.pannier.v1.ReadTimes:\x02\x38\x01\"\xc2\x01\n\x0eKeyPrefixStats\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x19\n\x11misses_per_second\x18\x02 \x01(\x01\x12\x16\n\x0emisses_per_key\x18\x03 \x01(\x01\x12\x18\n\x10loads_per_second\x18\x04 \x01(\x01\x12\x17\n\x0fsets_per_second\x18\x05 \x01(\x01\x12\x0f\n\x07\x65ntries\x18\x06 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x04\x12\x13\n\x0bmissed_keys\x18\x08 \x03(\t\"F\n\rTooLargeValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x13\n\x0bvalue_bytes\x18\x02 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\"\x1b\n\tReadTimes\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x04*\xf3\x03\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43\x41USE_HELD_OFF\x10\x01\x12\x13\n\x0f\x43\x41USE_RULED_OUT\x10\x02\x12\x19\n\x15\x43\x41USE_KEY_INVALIDATED\x10\x03\x12\x19\n\x15\x43\x41USE_TAG_INVALIDATED\x10\x04\x12\x19\n\x15\x43\x41USE_ALL_INVALIDATED\x10\x05\x12\x11\n\rCAUSE_WRITTEN\x10\x06\x12\x13\n\x0f\x43\x41USE_TOO_LARGE\x10\x07\x12\x17\n\x13\x43\x41USE_TOO_MANY_TAGS\x10\x08\x12\x16\n\x12\x43\x41USE_TAG_TOO_LONG\x10\t\x12\x12\n\x0e\x43\x41USE_NO_STORE\x10\n\x12\x12\n\x0e\x43\x41USE_ZERO_TTL\x10\x0b\x12\x1b\n\x17\x43\x41USE_BELOW_MIN_VERSION\x10\x0c\x12\x1c\n\x18\x43\x41USE_CHANGED_SINCE_READ\x10\r\x12\x16\n\x12\x43\x41USE_SET_HELD_OFF\x10\x0e\x12\x15\n\x11\x43\x41USE_LOAD_FAILED\x10\x0f\x12\x1c\n\x18\x43\x41USE_DELETED_SINCE_MISS\x10\x10\x12\x1f\n\x1b\x43\x41USE_REFUSED_BY_FULL_REDIS\x10\x11\x12\x16\n\x12\x43\x41USE_REDIS_EVICTS\x10\x12\x12\x17\n\x13\x43\x41USE_REDIS_REFUSES\x10\x13*\xad\x01\n\tCopyState\x12\x1a\n\x16\x43OPY_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x43OPY_STATE_FRESH\x10\x01\x12\x1e\n\x1a\x43OPY_STATE_DUE_FOR_RECHECK\x10\x02\x12\x1a\n\x16\x43OPY_STATE_UNCONFIRMED\x10\x03\x12\x16\n\x12\x43OPY_STATE_EXPIRED\x10\x04\x12\x1a\n\x16\x43OPY_STATE_INVALIDATED\x10\x05*\x80\x02\n\x08StoredBy\x12\x19\n\x15STORED_BY_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTORED_BY_LOAD\x10\x01\x12\x1d\n\x19STORED_BY_BACKGROUND_LOAD\x10\x02\x12\x12\n\x0eSTORED_BY_FILL\x10\x03\x12\x11\n\rSTORED_BY_SET\x10\x04\x12\x17\n\x13STORED_BY_SET_AS_OF\x10\x05\x12\x19\n\x15STORED_BY_SET_THROUGH\x10\x06\x12\x1f\n\x1bSTORED_BY_SET_AUTHORITATIVE\x10\x07\x12\x11\n\rSTORED_BY_ADD\x10\x08\x12\x17\n\x13STORED_BY_INCREMENT\x10\t2\x8b\x03\n\x0c\x41\x64minService\x12\x42\n\x07Inspect\x12\x1a.pannier.v1.InspectRequest\x1a\x1b.pannier.v1.InspectResponse\x12\x45\n\x08\x46indKeys\x12\x1b.pannier.v1.FindKeysRequest\x1a\x1c.pannier.v1.FindKeysResponse\x12Y\n\x0eListCachedKeys\x12!.pannier.v1.ListCachedKeysRequest\x1a\".pannier.v1.ListCachedKeysResponse0\x01\x12N\n\x0bListMembers\x12\x1e.pannier.v1.ListMembersRequest\x1a\x1f.pannier.v1.ListMembersResponse\x12\x45\n\x08GetStats\x12\x1b.pannier.v1.GetStatsRequest\x1a\x1c.pannier.v1.GetStatsResponseB@\n\rio.pannier.v1B\nAdminProtoP\x01Z\x14pannier/v1;pannierv1\xaa\x02\nPannier.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,10 +27,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATSRESPONSE_NAMESPACESENTRY']._serialized_options = b'8\001'
   _globals['_NAMESPACESTATS_READSENTRY']._loaded_options = None
   _globals['_NAMESPACESTATS_READSENTRY']._serialized_options = b'8\001'
-  _globals['_CAUSE']._serialized_start=2074
-  _globals['_CAUSE']._serialized_end=2491
-  _globals['_COPYSTATE']._serialized_start=2494
-  _globals['_COPYSTATE']._serialized_end=2667
+  _globals['_CAUSE']._serialized_start=3013
+  _globals['_CAUSE']._serialized_end=3512
+  _globals['_COPYSTATE']._serialized_start=3515
+  _globals['_COPYSTATE']._serialized_end=3688
+  _globals['_STOREDBY']._serialized_start=3691
+  _globals['_STOREDBY']._serialized_end=3947
   _globals['_INSPECTREQUEST']._serialized_start=38
   _globals['_INSPECTREQUEST']._serialized_end=86
   _globals['_INSPECTRESPONSE']._serialized_start=89
@@ -38,33 +40,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REASON']._serialized_start=373
   _globals['_REASON']._serialized_end=572
   _globals['_CACHEDCOPY']._serialized_start=575
-  _globals['_CACHEDCOPY']._serialized_end=817
-  _globals['_HELDLEASE']._serialized_start=820
-  _globals['_HELDLEASE']._serialized_end=982
-  _globals['_LISTCACHEDKEYSREQUEST']._serialized_start=984
-  _globals['_LISTCACHEDKEYSREQUEST']._serialized_end=1068
-  _globals['_LISTCACHEDKEYSRESPONSE']._serialized_start=1070
-  _globals['_LISTCACHEDKEYSRESPONSE']._serialized_end=1131
-  _globals['_LISTEDKEY']._serialized_start=1133
-  _globals['_LISTEDKEY']._serialized_end=1231
-  _globals['_LISTMEMBERSREQUEST']._serialized_start=1233
-  _globals['_LISTMEMBERSREQUEST']._serialized_end=1253
-  _globals['_LISTMEMBERSRESPONSE']._serialized_start=1255
-  _globals['_LISTMEMBERSRESPONSE']._serialized_end=1364
-  _globals['_MEMBER']._serialized_start=1366
-  _globals['_MEMBER']._serialized_end=1476
-  _globals['_GETSTATSREQUEST']._serialized_start=1478
-  _globals['_GETSTATSREQUEST']._serialized_end=1513
-  _globals['_GETSTATSRESPONSE']._serialized_start=1516
-  _globals['_GETSTATSRESPONSE']._serialized_end=1798
-  _globals['_GETSTATSRESPONSE_NAMESPACESENTRY']._serialized_start=1721
-  _globals['_GETSTATSRESPONSE_NAMESPACESENTRY']._serialized_end=1798
-  _globals['_NAMESPACESTATS']._serialized_start=1801
-  _globals['_NAMESPACESTATS']._serialized_end=2042
-  _globals['_NAMESPACESTATS_READSENTRY']._serialized_start=1975
-  _globals['_NAMESPACESTATS_READSENTRY']._serialized_end=2042
-  _globals['_READTIMES']._serialized_start=2044
-  _globals['_READTIMES']._serialized_end=2071
-  _globals['_ADMINSERVICE']._serialized_start=2670
-  _globals['_ADMINSERVICE']._serialized_end=2994
+  _globals['_CACHEDCOPY']._serialized_end=925
+  _globals['_FINDKEYSREQUEST']._serialized_start=927
+  _globals['_FINDKEYSREQUEST']._serialized_end=979
+  _globals['_FINDKEYSRESPONSE']._serialized_start=981
+  _globals['_FINDKEYSRESPONSE']._serialized_end=1054
+  _globals['_HELDLEASE']._serialized_start=1057
+  _globals['_HELDLEASE']._serialized_end=1219
+  _globals['_LISTCACHEDKEYSREQUEST']._serialized_start=1221
+  _globals['_LISTCACHEDKEYSREQUEST']._serialized_end=1305
+  _globals['_LISTCACHEDKEYSRESPONSE']._serialized_start=1307
+  _globals['_LISTCACHEDKEYSRESPONSE']._serialized_end=1368
+  _globals['_LISTEDKEY']._serialized_start=1370
+  _globals['_LISTEDKEY']._serialized_end=1468
+  _globals['_LISTMEMBERSREQUEST']._serialized_start=1470
+  _globals['_LISTMEMBERSREQUEST']._serialized_end=1490
+  _globals['_LISTMEMBERSRESPONSE']._serialized_start=1492
+  _globals['_LISTMEMBERSRESPONSE']._serialized_end=1601
+  _globals['_MEMBER']._serialized_start=1603
+  _globals['_MEMBER']._serialized_end=1713
+  _globals['_GETSTATSREQUEST']._serialized_start=1715
+  _globals['_GETSTATSREQUEST']._serialized_end=1768
+  _globals['_GETSTATSRESPONSE']._serialized_start=1771
+  _globals['_GETSTATSRESPONSE']._serialized_end=2103
+  _globals['_GETSTATSRESPONSE_NAMESPACESENTRY']._serialized_start=2026
+  _globals['_GETSTATSRESPONSE_NAMESPACESENTRY']._serialized_end=2103
+  _globals['_REDISPROXYSTATS']._serialized_start=2105
+  _globals['_REDISPROXYSTATS']._serialized_end=2206
+  _globals['_PREFIXSTATS']._serialized_start=2208
+  _globals['_PREFIXSTATS']._serialized_end=2325
+  _globals['_NAMESPACESTATS']._serialized_start=2328
+  _globals['_NAMESPACESTATS']._serialized_end=2712
+  _globals['_NAMESPACESTATS_READSENTRY']._serialized_start=2645
+  _globals['_NAMESPACESTATS_READSENTRY']._serialized_end=2712
+  _globals['_KEYPREFIXSTATS']._serialized_start=2715
+  _globals['_KEYPREFIXSTATS']._serialized_end=2909
+  _globals['_TOOLARGEVALUE']._serialized_start=2911
+  _globals['_TOOLARGEVALUE']._serialized_end=2981
+  _globals['_READTIMES']._serialized_start=2983
+  _globals['_READTIMES']._serialized_end=3010
+  _globals['_ADMINSERVICE']._serialized_start=3950
+  _globals['_ADMINSERVICE']._serialized_end=4345
 # @@protoc_insertion_point(module_scope)

@@ -49,6 +49,12 @@ class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Cause.ValueType
     CAUSE_LOAD_FAILED: _Cause.ValueType  # 15
     CAUSE_DELETED_SINCE_MISS: _Cause.ValueType  # 16
     """The write followed its caller's miss, and another caller's delete or clear."""
+    CAUSE_REFUSED_BY_FULL_REDIS: _Cause.ValueType  # 17
+    CAUSE_REDIS_EVICTS: _Cause.ValueType  # 18
+    """The rest are about the key's server, since Redis does not say which keys it evicts or refuses.
+    Their age is since this sidecar saw the server's count rise, and is unset if it has not.
+    """
+    CAUSE_REDIS_REFUSES: _Cause.ValueType  # 19
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
 
@@ -76,6 +82,12 @@ CAUSE_SET_HELD_OFF: Cause.ValueType  # 14
 CAUSE_LOAD_FAILED: Cause.ValueType  # 15
 CAUSE_DELETED_SINCE_MISS: Cause.ValueType  # 16
 """The write followed its caller's miss, and another caller's delete or clear."""
+CAUSE_REFUSED_BY_FULL_REDIS: Cause.ValueType  # 17
+CAUSE_REDIS_EVICTS: Cause.ValueType  # 18
+"""The rest are about the key's server, since Redis does not say which keys it evicts or refuses.
+Their age is since this sidecar saw the server's count rise, and is unset if it has not.
+"""
+CAUSE_REDIS_REFUSES: Cause.ValueType  # 19
 Global___Cause: _TypeAlias = Cause  # noqa: Y015
 
 class _CopyState:
@@ -108,6 +120,45 @@ COPY_STATE_EXPIRED: CopyState.ValueType  # 4
 COPY_STATE_INVALIDATED: CopyState.ValueType  # 5
 """A tag or the namespace was invalidated since. It is never served."""
 Global___CopyState: _TypeAlias = CopyState  # noqa: Y015
+
+class _StoredBy:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _StoredByEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_StoredBy.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    STORED_BY_UNSPECIFIED: _StoredBy.ValueType  # 0
+    """A sidecar of release 0.2 or earlier stored it, and left no trace of that."""
+    STORED_BY_LOAD: _StoredBy.ValueType  # 1
+    """A load from the origin, for a read that missed."""
+    STORED_BY_BACKGROUND_LOAD: _StoredBy.ValueType  # 2
+    """A load from the origin, for a refresh or a prewarm."""
+    STORED_BY_FILL: _StoredBy.ValueType  # 3
+    STORED_BY_SET: _StoredBy.ValueType  # 4
+    """Each Set may also have been part of a SetMany."""
+    STORED_BY_SET_AS_OF: _StoredBy.ValueType  # 5
+    STORED_BY_SET_THROUGH: _StoredBy.ValueType  # 6
+    STORED_BY_SET_AUTHORITATIVE: _StoredBy.ValueType  # 7
+    STORED_BY_ADD: _StoredBy.ValueType  # 8
+    STORED_BY_INCREMENT: _StoredBy.ValueType  # 9
+
+class StoredBy(_StoredBy, metaclass=_StoredByEnumTypeWrapper): ...
+
+STORED_BY_UNSPECIFIED: StoredBy.ValueType  # 0
+"""A sidecar of release 0.2 or earlier stored it, and left no trace of that."""
+STORED_BY_LOAD: StoredBy.ValueType  # 1
+"""A load from the origin, for a read that missed."""
+STORED_BY_BACKGROUND_LOAD: StoredBy.ValueType  # 2
+"""A load from the origin, for a refresh or a prewarm."""
+STORED_BY_FILL: StoredBy.ValueType  # 3
+STORED_BY_SET: StoredBy.ValueType  # 4
+"""Each Set may also have been part of a SetMany."""
+STORED_BY_SET_AS_OF: StoredBy.ValueType  # 5
+STORED_BY_SET_THROUGH: StoredBy.ValueType  # 6
+STORED_BY_SET_AUTHORITATIVE: StoredBy.ValueType  # 7
+STORED_BY_ADD: StoredBy.ValueType  # 8
+STORED_BY_INCREMENT: StoredBy.ValueType  # 9
+Global___StoredBy: _TypeAlias = StoredBy  # noqa: Y015
 
 @_typing.final
 class InspectRequest(_message.Message):
@@ -164,7 +215,8 @@ class InspectResponse(_message.Message):
     @_builtins.property
     def reasons(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reason]:
         """If neither tier has a value to serve: why, as far as this sidecar remembers. What holds at
-        present comes first, and then what has happened, newest first.
+        present comes first, and then what has happened, newest first. If only L1 has a value, these
+        are the reasons that concern Redis's memory.
         """
 
     def __init__(
@@ -253,6 +305,9 @@ class CachedCopy(_message.Message):
     FRESH_SECONDS_FIELD_NUMBER: _builtins.int
     LOAD_SECONDS_FIELD_NUMBER: _builtins.int
     LOADED_HERE_FIELD_NUMBER: _builtins.int
+    STORED_BY_FIELD_NUMBER: _builtins.int
+    STORED_ON_FIELD_NUMBER: _builtins.int
+    STORED_SECONDS_FIELD_NUMBER: _builtins.int
     state: Global___CopyState.ValueType
     found: _builtins.bool
     """False for a cached "not found"."""
@@ -261,15 +316,22 @@ class CachedCopy(_message.Message):
     load_id: _builtins.str
     """Copies with the same ID come from the same load."""
     age_seconds: _builtins.float
-    """Since the load began. Unknown for a copy of a value that Redis no longer has."""
+    """Since the load began. Unknown for a counter."""
     fresh_seconds: _builtins.float
     """Negative once it has expired."""
     load_seconds: _builtins.float
     """How long the load took."""
     loaded_here: _builtins.bool
     """Whether this sidecar loaded it, and did not copy it from Redis."""
+    stored_by: Global___StoredBy.ValueType
+    stored_seconds: _builtins.float
+    """Since it was stored. Unknown for a counter."""
     @_builtins.property
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def stored_on(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The sidecar that stored it. None if that is unknown, and rarely several, of which it was one."""
+
     def __init__(
         self,
         *,
@@ -283,16 +345,77 @@ class CachedCopy(_message.Message):
         fresh_seconds: _builtins.float = ...,
         load_seconds: _builtins.float = ...,
         loaded_here: _builtins.bool = ...,
+        stored_by: Global___StoredBy.ValueType = ...,
+        stored_on: _abc.Iterable[_builtins.str] | None = ...,
+        stored_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_age_seconds", b"_age_seconds", "age_seconds", b"age_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_age_seconds", b"_age_seconds", "_stored_seconds", b"_stored_seconds", "age_seconds", b"age_seconds", "stored_seconds", b"stored_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_age_seconds", b"_age_seconds", "age_seconds", b"age_seconds", "found", b"found", "fresh_seconds", b"fresh_seconds", "load_id", b"load_id", "load_seconds", b"load_seconds", "loaded_here", b"loaded_here", "state", b"state", "tags", b"tags", "value_bytes", b"value_bytes", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_age_seconds", b"_age_seconds", "_stored_seconds", b"_stored_seconds", "age_seconds", b"age_seconds", "found", b"found", "fresh_seconds", b"fresh_seconds", "load_id", b"load_id", "load_seconds", b"load_seconds", "loaded_here", b"loaded_here", "state", b"state", "stored_by", b"stored_by", "stored_on", b"stored_on", "stored_seconds", b"stored_seconds", "tags", b"tags", "value_bytes", b"value_bytes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__age_seconds: _TypeAlias = _typing.Literal["age_seconds"]  # noqa: Y015
     _WhichOneofArgType__age_seconds: _TypeAlias = _typing.Literal["_age_seconds", b"_age_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__stored_seconds: _TypeAlias = _typing.Literal["stored_seconds"]  # noqa: Y015
+    _WhichOneofArgType__stored_seconds: _TypeAlias = _typing.Literal["_stored_seconds", b"_stored_seconds"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__age_seconds) -> _WhichOneofReturnType__age_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stored_seconds) -> _WhichOneofReturnType__stored_seconds | None: ...
 
 Global___CachedCopy: _TypeAlias = CachedCopy  # noqa: Y015
+
+@_typing.final
+class FindKeysRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    suffix: _builtins.str
+    """Plain text, and not a pattern."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        suffix: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace", "suffix", b"suffix"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindKeysRequest: _TypeAlias = FindKeysRequest  # noqa: Y015
+
+@_typing.final
+class FindKeysResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    IS_PARTIAL_FIELD_NUMBER: _builtins.int
+    REDIS_ERROR_FIELD_NUMBER: _builtins.int
+    is_partial: _builtins.bool
+    """Whether the search ended before it had seen every key."""
+    redis_error: _builtins.str
+    """Why Redis could not be searched."""
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The shortest first. Redis also keeps a key for a while after its value has gone."""
+
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        is_partial: _builtins.bool = ...,
+        redis_error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_partial", b"is_partial", "keys", b"keys", "redis_error", b"redis_error"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindKeysResponse: _TypeAlias = FindKeysResponse  # noqa: Y015
 
 @_typing.final
 class HeldLease(_message.Message):
@@ -502,16 +625,22 @@ class GetStatsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     HOT_KEYS_FIELD_NUMBER: _builtins.int
+    PREFIXES_FIELD_NUMBER: _builtins.int
     hot_keys: _builtins.int
     """For each namespace; at most 100."""
+    prefixes: _builtins.int
+    """For each namespace: so many of the key prefixes with the most misses, and of those with the
+    most memory. At most 100.
+    """
     def __init__(
         self,
         *,
         hot_keys: _builtins.int = ...,
+        prefixes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hot_keys", b"hot_keys"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hot_keys", b"hot_keys", "prefixes", b"prefixes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -549,6 +678,7 @@ class GetStatsResponse(_message.Message):
     L1_MAX_BYTES_FIELD_NUMBER: _builtins.int
     BOUND_SECONDS_FIELD_NUMBER: _builtins.int
     NAMESPACES_FIELD_NUMBER: _builtins.int
+    REDIS_PROXY_FIELD_NUMBER: _builtins.int
     member: _builtins.str
     clock_seconds: _builtins.float
     """The sidecar's monotonic clock, for rates."""
@@ -561,6 +691,10 @@ class GetStatsResponse(_message.Message):
 
     @_builtins.property
     def namespaces(self) -> _containers.MessageMap[_builtins.str, Global___NamespaceStats]: ...
+    @_builtins.property
+    def redis_proxy(self) -> Global___RedisProxyStats:
+        """Unset unless the sidecar has a port for Redis clients."""
+
     def __init__(
         self,
         *,
@@ -571,14 +705,83 @@ class GetStatsResponse(_message.Message):
         l1_max_bytes: _builtins.int = ...,
         bound_seconds: _abc.Iterable[_builtins.float] | None = ...,
         namespaces: _abc.Mapping[_builtins.str, Global___NamespaceStats] | None = ...,
+        redis_proxy: Global___RedisProxyStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["redis_proxy", b"redis_proxy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound_seconds", b"bound_seconds", "clock_seconds", b"clock_seconds", "l1_bytes", b"l1_bytes", "l1_max_bytes", b"l1_max_bytes", "member", b"member", "namespaces", b"namespaces", "trusted", b"trusted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound_seconds", b"bound_seconds", "clock_seconds", b"clock_seconds", "l1_bytes", b"l1_bytes", "l1_max_bytes", b"l1_max_bytes", "member", b"member", "namespaces", b"namespaces", "redis_proxy", b"redis_proxy", "trusted", b"trusted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatsResponse: _TypeAlias = GetStatsResponse  # noqa: Y015
+
+@_typing.final
+class RedisProxyStats(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRUSTED_FIELD_NUMBER: _builtins.int
+    IS_UPPER_BOUND_FIELD_NUMBER: _builtins.int
+    PREFIXES_FIELD_NUMBER: _builtins.int
+    trusted: _builtins.bool
+    """Whether L1 may answer now."""
+    is_upper_bound: _builtins.bool
+    """Redis refuses to track keys, so the misses leave out those that other pods' writes would cause."""
+    @_builtins.property
+    def prefixes(self) -> _containers.RepeatedCompositeFieldContainer[Global___PrefixStats]:
+        """The cached prefixes and the busiest of the others, the most read first."""
+
+    def __init__(
+        self,
+        *,
+        trusted: _builtins.bool = ...,
+        is_upper_bound: _builtins.bool = ...,
+        prefixes: _abc.Iterable[Global___PrefixStats] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_upper_bound", b"is_upper_bound", "prefixes", b"prefixes", "trusted", b"trusted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RedisProxyStats: _TypeAlias = RedisProxyStats  # noqa: Y015
+
+@_typing.final
+class PrefixStats(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFIX_FIELD_NUMBER: _builtins.int
+    IS_CACHED_FIELD_NUMBER: _builtins.int
+    READS_FIELD_NUMBER: _builtins.int
+    MISSES_FIELD_NUMBER: _builtins.int
+    WRITES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    prefix: _builtins.str
+    is_cached: _builtins.bool
+    """If not, the misses and the memory are what caching it would give."""
+    reads: _builtins.int
+    """Of keys, by GET and MGET."""
+    misses: _builtins.int
+    """The reads that needed one of their own in Redis."""
+    writes: _builtins.int
+    """Of keys, through this sidecar."""
+    memory_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        prefix: _builtins.str = ...,
+        is_cached: _builtins.bool = ...,
+        reads: _builtins.int = ...,
+        misses: _builtins.int = ...,
+        writes: _builtins.int = ...,
+        memory_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_cached", b"is_cached", "memory_bytes", b"memory_bytes", "misses", b"misses", "prefix", b"prefix", "reads", b"reads", "writes", b"writes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefixStats: _TypeAlias = PrefixStats  # noqa: Y015
 
 @_typing.final
 class NamespaceStats(_message.Message):
@@ -611,10 +814,17 @@ class NamespaceStats(_message.Message):
     HOT_KEYS_FIELD_NUMBER: _builtins.int
     MISMATCHED_KEYS_FIELD_NUMBER: _builtins.int
     NEAR_HITS_FIELD_NUMBER: _builtins.int
+    PREFIXES_FIELD_NUMBER: _builtins.int
+    TOO_LARGE_FIELD_NUMBER: _builtins.int
+    TOO_LARGE_VALUES_FIELD_NUMBER: _builtins.int
+    MAX_VALUE_BYTES_FIELD_NUMBER: _builtins.int
     invalidations: _builtins.int
     entries: _builtins.int
     near_hits: _builtins.int
     """Reads that clients' near caches answered, as far as they have been reported."""
+    too_large: _builtins.int
+    """Values that were not cached for their size, whether the sidecar or a client found that."""
+    max_value_bytes: _builtins.int
     @_builtins.property
     def reads(self) -> _containers.MessageMap[_builtins.str, Global___ReadTimes]:
         """By how they were served: l1, l2, origin, miss, loading or failed."""
@@ -627,6 +837,14 @@ class NamespaceStats(_message.Message):
     def mismatched_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The last keys that the audit found to differ from the origin."""
 
+    @_builtins.property
+    def prefixes(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeyPrefixStats]:
+        """The most misses first."""
+
+    @_builtins.property
+    def too_large_values(self) -> _containers.RepeatedCompositeFieldContainer[Global___TooLargeValue]:
+        """The last few of those, newest first."""
+
     def __init__(
         self,
         *,
@@ -636,14 +854,95 @@ class NamespaceStats(_message.Message):
         hot_keys: _abc.Iterable[_builtins.str] | None = ...,
         mismatched_keys: _abc.Iterable[_builtins.str] | None = ...,
         near_hits: _builtins.int = ...,
+        prefixes: _abc.Iterable[Global___KeyPrefixStats] | None = ...,
+        too_large: _builtins.int = ...,
+        too_large_values: _abc.Iterable[Global___TooLargeValue] | None = ...,
+        max_value_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "hot_keys", b"hot_keys", "invalidations", b"invalidations", "mismatched_keys", b"mismatched_keys", "near_hits", b"near_hits", "reads", b"reads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "hot_keys", b"hot_keys", "invalidations", b"invalidations", "max_value_bytes", b"max_value_bytes", "mismatched_keys", b"mismatched_keys", "near_hits", b"near_hits", "prefixes", b"prefixes", "reads", b"reads", "too_large", b"too_large", "too_large_values", b"too_large_values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NamespaceStats: _TypeAlias = NamespaceStats  # noqa: Y015
+
+@_typing.final
+class KeyPrefixStats(_message.Message):
+    """Each rate is over the namespace's last 500 such events, as far as they lie in the last minute."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFIX_FIELD_NUMBER: _builtins.int
+    MISSES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    MISSES_PER_KEY_FIELD_NUMBER: _builtins.int
+    LOADS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    SETS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    MISSED_KEYS_FIELD_NUMBER: _builtins.int
+    prefix: _builtins.str
+    """Its keys leave out those of any longer prefix."""
+    misses_per_second: _builtins.float
+    """Reads that neither L1 nor Redis answered."""
+    misses_per_key: _builtins.float
+    """It is 1 if no key was missed twice."""
+    loads_per_second: _builtins.float
+    """By the origin, or by a caller with a lease."""
+    sets_per_second: _builtins.float
+    """Adds count too."""
+    entries: _builtins.int
+    """In L1. Past 2,000 entries in the namespace, these two come from a sample."""
+    memory_bytes: _builtins.int
+    @_builtins.property
+    def missed_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The last two that were missed."""
+
+    def __init__(
+        self,
+        *,
+        prefix: _builtins.str = ...,
+        misses_per_second: _builtins.float = ...,
+        misses_per_key: _builtins.float = ...,
+        loads_per_second: _builtins.float = ...,
+        sets_per_second: _builtins.float = ...,
+        entries: _builtins.int = ...,
+        memory_bytes: _builtins.int = ...,
+        missed_keys: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "loads_per_second", b"loads_per_second", "memory_bytes", b"memory_bytes", "missed_keys", b"missed_keys", "misses_per_key", b"misses_per_key", "misses_per_second", b"misses_per_second", "prefix", b"prefix", "sets_per_second", b"sets_per_second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeyPrefixStats: _TypeAlias = KeyPrefixStats  # noqa: Y015
+
+@_typing.final
+class TooLargeValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_BYTES_FIELD_NUMBER: _builtins.int
+    AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    value_bytes: _builtins.int
+    """0 if its client did not say."""
+    age_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        value_bytes: _builtins.int = ...,
+        age_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "key", b"key", "value_bytes", b"value_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TooLargeValue: _TypeAlias = TooLargeValue  # noqa: Y015
 
 @_typing.final
 class ReadTimes(_message.Message):

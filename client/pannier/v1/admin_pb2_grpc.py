@@ -41,6 +41,11 @@ class AdminServiceStub:
                 request_serializer=pannier_dot_v1_dot_admin__pb2.InspectRequest.SerializeToString,
                 response_deserializer=pannier_dot_v1_dot_admin__pb2.InspectResponse.FromString,
                 _registered_method=True)
+        self.FindKeys = channel.unary_unary(
+                '/pannier.v1.AdminService/FindKeys',
+                request_serializer=pannier_dot_v1_dot_admin__pb2.FindKeysRequest.SerializeToString,
+                response_deserializer=pannier_dot_v1_dot_admin__pb2.FindKeysResponse.FromString,
+                _registered_method=True)
         self.ListCachedKeys = channel.unary_stream(
                 '/pannier.v1.AdminService/ListCachedKeys',
                 request_serializer=pannier_dot_v1_dot_admin__pb2.ListCachedKeysRequest.SerializeToString,
@@ -65,6 +70,14 @@ class AdminServiceServicer:
 
     def Inspect(self, request, context):
         """Tells where a key is cached, and what is known about it there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindKeys(self, request, context):
+        """Looks for the keys that end with a text, in L1 and in Redis. It ends after 20 keys, or after
+        about two seconds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -99,6 +112,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Inspect,
                     request_deserializer=pannier_dot_v1_dot_admin__pb2.InspectRequest.FromString,
                     response_serializer=pannier_dot_v1_dot_admin__pb2.InspectResponse.SerializeToString,
+            ),
+            'FindKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindKeys,
+                    request_deserializer=pannier_dot_v1_dot_admin__pb2.FindKeysRequest.FromString,
+                    response_serializer=pannier_dot_v1_dot_admin__pb2.FindKeysResponse.SerializeToString,
             ),
             'ListCachedKeys': grpc.unary_stream_rpc_method_handler(
                     servicer.ListCachedKeys,
@@ -145,6 +163,33 @@ class AdminService:
             '/pannier.v1.AdminService/Inspect',
             pannier_dot_v1_dot_admin__pb2.InspectRequest.SerializeToString,
             pannier_dot_v1_dot_admin__pb2.InspectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pannier.v1.AdminService/FindKeys',
+            pannier_dot_v1_dot_admin__pb2.FindKeysRequest.SerializeToString,
+            pannier_dot_v1_dot_admin__pb2.FindKeysResponse.FromString,
             options,
             channel_credentials,
             insecure,

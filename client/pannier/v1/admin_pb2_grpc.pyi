@@ -37,6 +37,10 @@ class AdminServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
     Inspect: _grpc.UnaryUnaryMultiCallable[_admin_pb2.InspectRequest, _admin_pb2.InspectResponse]
     """Tells where a key is cached, and what is known about it there."""
+    FindKeys: _grpc.UnaryUnaryMultiCallable[_admin_pb2.FindKeysRequest, _admin_pb2.FindKeysResponse]
+    """Looks for the keys that end with a text, in L1 and in Redis. It ends after 20 keys, or after
+    about two seconds.
+    """
     ListCachedKeys: _grpc.UnaryStreamMultiCallable[_admin_pb2.ListCachedKeysRequest, _admin_pb2.ListCachedKeysResponse]
     """Lists the keys in L1, in no order. A key that is there throughout is listed, and twice only if
     L1 shrinks meanwhile. Entries that are known to be invalidated are left out.
@@ -55,6 +59,10 @@ class AdminServiceAsyncStub(AdminServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Inspect: _aio.UnaryUnaryMultiCallable[_admin_pb2.InspectRequest, _admin_pb2.InspectResponse]  # type: ignore[assignment]
     """Tells where a key is cached, and what is known about it there."""
+    FindKeys: _aio.UnaryUnaryMultiCallable[_admin_pb2.FindKeysRequest, _admin_pb2.FindKeysResponse]  # type: ignore[assignment]
+    """Looks for the keys that end with a text, in L1 and in Redis. It ends after 20 keys, or after
+    about two seconds.
+    """
     ListCachedKeys: _aio.UnaryStreamMultiCallable[_admin_pb2.ListCachedKeysRequest, _admin_pb2.ListCachedKeysResponse]  # type: ignore[assignment]
     """Lists the keys in L1, in no order. A key that is there throughout is listed, and twice only if
     L1 shrinks meanwhile. Entries that are known to be invalidated are left out.
@@ -76,6 +84,16 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.InspectResponse, _abc.Awaitable[_admin_pb2.InspectResponse]]:
         """Tells where a key is cached, and what is known about it there."""
+
+    @_abc_1.abstractmethod
+    def FindKeys(
+        self,
+        request: _admin_pb2.FindKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.FindKeysResponse, _abc.Awaitable[_admin_pb2.FindKeysResponse]]:
+        """Looks for the keys that end with a text, in L1 and in Redis. It ends after 20 keys, or after
+        about two seconds.
+        """
 
     @_abc_1.abstractmethod
     def ListCachedKeys(

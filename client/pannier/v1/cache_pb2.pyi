@@ -127,6 +127,7 @@ class GetRequest(_message.Message):
     NEAR_HITS_FIELD_NUMBER: _builtins.int
     OTHER_NEAR_HITS_FIELD_NUMBER: _builtins.int
     REQUIRED_TAG_FIELD_NUMBER: _builtins.int
+    UNDECODABLE_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """A namespace from the sidecar's settings."""
     key: _builtins.str
@@ -153,6 +154,13 @@ class GetRequest(_message.Message):
     """For a namespace with no origin: a record without this tag is a miss. Give it to the Fill too.
     A caller whose records have gained tags can so pass over those that were cached before.
     """
+    @_builtins.property
+    def undecodable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a namespace with no origin: the CRC-32s, as zlib has them, of values that the caller cannot
+        decode. Such a value is a miss, so with `want_lease` one caller replaces it. If another caller
+        then cannot decode the new value, it is given the one that was replaced, while that holds.
+        """
+
     def __init__(
         self,
         *,
@@ -166,10 +174,11 @@ class GetRequest(_message.Message):
         near_hits: _builtins.int = ...,
         other_near_hits: _builtins.int = ...,
         required_tag: _builtins.str = ...,
+        undecodable: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["consistency_token", b"consistency_token", "key", b"key", "namespace", b"namespace", "near_hits", b"near_hits", "no_admit", b"no_admit", "other_near_hits", b"other_near_hits", "required_tag", b"required_tag", "want_lease", b"want_lease", "want_reuse", b"want_reuse", "when_loading", b"when_loading"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["consistency_token", b"consistency_token", "key", b"key", "namespace", b"namespace", "near_hits", b"near_hits", "no_admit", b"no_admit", "other_near_hits", b"other_near_hits", "required_tag", b"required_tag", "undecodable", b"undecodable", "want_lease", b"want_lease", "want_reuse", b"want_reuse", "when_loading", b"when_loading"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -342,6 +351,7 @@ class GetManyRequest(_message.Message):
     WANT_REUSE_FIELD_NUMBER: _builtins.int
     NEAR_HITS_FIELD_NUMBER: _builtins.int
     OTHER_NEAR_HITS_FIELD_NUMBER: _builtins.int
+    UNDECODABLE_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """A namespace from the sidecar's settings."""
     want_lease: _builtins.bool
@@ -364,6 +374,10 @@ class GetManyRequest(_message.Message):
     def near_hits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """With want_reuse: empty, or for each key how often its previous reply was reused."""
 
+    @_builtins.property
+    def undecodable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in GetRequest, for any of the keys."""
+
     def __init__(
         self,
         *,
@@ -376,10 +390,11 @@ class GetManyRequest(_message.Message):
         want_reuse: _builtins.bool = ...,
         near_hits: _abc.Iterable[_builtins.int] | None = ...,
         other_near_hits: _builtins.int = ...,
+        undecodable: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["consistency_token", b"consistency_token", "keys", b"keys", "namespace", b"namespace", "near_hits", b"near_hits", "no_admit", b"no_admit", "other_near_hits", b"other_near_hits", "want_lease", b"want_lease", "want_reuse", b"want_reuse", "when_loading", b"when_loading"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["consistency_token", b"consistency_token", "keys", b"keys", "namespace", b"namespace", "near_hits", b"near_hits", "no_admit", b"no_admit", "other_near_hits", b"other_near_hits", "undecodable", b"undecodable", "want_lease", b"want_lease", "want_reuse", b"want_reuse", "when_loading", b"when_loading"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -652,23 +667,81 @@ class SetResponse(_message.Message):
 
     APPLIED_FIELD_NUMBER: _builtins.int
     CONSISTENCY_TOKEN_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
     applied: _builtins.bool
     """False when the value was not cached because it may be older than a known change."""
     consistency_token: _builtins.str
     """Pass to Get to read this change on another pod."""
+    @_builtins.property
+    def failure(self) -> Global___Failure:
+        """SetMany only: why this Set failed. Set fails with a gRPC status instead."""
+
     def __init__(
         self,
         *,
         applied: _builtins.bool = ...,
         consistency_token: _builtins.str = ...,
+        failure: Global___Failure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "consistency_token", b"consistency_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "consistency_token", b"consistency_token", "failure", b"failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetResponse: _TypeAlias = SetResponse  # noqa: Y015
+
+@_typing.final
+class SetManyRequest(_message.Message):
+    """Writes many keys, in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    SETS_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """A namespace from the sidecar's settings."""
+    @_builtins.property
+    def sets(self) -> _containers.RepeatedCompositeFieldContainer[Global___SetRequest]:
+        """At most `limits.max_keys_per_call`. A Set's own namespace may be left empty."""
+
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        sets: _abc.Iterable[Global___SetRequest] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace", "sets", b"sets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetManyRequest: _TypeAlias = SetManyRequest  # noqa: Y015
+
+@_typing.final
+class SetManyResponse(_message.Message):
+    """What came of many Sets."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___SetResponse]:
+        """One for each Set, in the request's order."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[Global___SetResponse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetManyResponse: _TypeAlias = SetManyResponse  # noqa: Y015
 
 @_typing.final
 class AddRequest(_message.Message):
@@ -939,6 +1012,7 @@ class FillRequest(_message.Message):
     ABSENT_FIELD_NUMBER: _builtins.int
     AS_OF_FIELD_NUMBER: _builtins.int
     AS_OF_AGE_MS_FIELD_NUMBER: _builtins.int
+    VALUE_BYTES_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """A namespace from the sidecar's settings."""
     key: _builtins.str
@@ -955,6 +1029,8 @@ class FillRequest(_message.Message):
     """With as_of: how long ago that moment was; 0 if unknown. While Redis is away, the value is
     used only if this is known, and only for as long as an invalidation may take anyway.
     """
+    value_bytes: _builtins.int
+    """With a RESOURCE_EXHAUSTED failure: the size of the value; 0 if unknown."""
     @_builtins.property
     def record(self) -> Global___CacheRecord:
         """The value, with its version, tags and TTL."""
@@ -962,7 +1038,8 @@ class FillRequest(_message.Message):
     @_builtins.property
     def failure(self) -> Global___Failure:
         """The load failed: the next waiter takes the lease. With RESOURCE_EXHAUSTED, the value was too
-        large to send, and `pannier inspect` says so. That report alone needs no lease.
+        large to send, and `pannier top` names its key. That report alone needs no lease, and a
+        namespace with an origin takes it too.
         """
 
     @_builtins.property
@@ -981,10 +1058,11 @@ class FillRequest(_message.Message):
         absent: Global___Absence | None = ...,
         as_of: _builtins.int = ...,
         as_of_age_ms: _builtins.int = ...,
+        value_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "failure", b"failure", "not_found", b"not_found", "record", b"record", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "as_of", b"as_of", "as_of_age_ms", b"as_of_age_ms", "failure", b"failure", "key", b"key", "lease", b"lease", "namespace", b"namespace", "not_found", b"not_found", "record", b"record", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "as_of", b"as_of", "as_of_age_ms", b"as_of_age_ms", "failure", b"failure", "key", b"key", "lease", b"lease", "namespace", b"namespace", "not_found", b"not_found", "record", b"record", "result", b"result", "value_bytes", b"value_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["record", "not_found", "failure", "absent"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
@@ -1207,6 +1285,7 @@ class InvalidateRequest(_message.Message):
     WAIT_FOR_FLEET_FIELD_NUMBER: _builtins.int
     MIN_VERSIONS_FIELD_NUMBER: _builtins.int
     COPIES_ONLY_FIELD_NUMBER: _builtins.int
+    SKIP_INVALID_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """A namespace from the sidecar's settings."""
     all: _builtins.bool
@@ -1216,6 +1295,10 @@ class InvalidateRequest(_message.Message):
     copies_only: _builtins.bool
     """Spare originals: the values that an authoritative Set, Add or Increment wrote. It is for a
     caller who is in doubt, as after a Set that failed. It goes with `keys` and `all`, not `tags`.
+    """
+    skip_invalid: _builtins.bool
+    """Leave out the keys and tags that are empty or too long, and name them in the reply. Without
+    this, one of them refuses the whole call. It is for a caller that sends many callers' names.
     """
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1239,10 +1322,11 @@ class InvalidateRequest(_message.Message):
         wait_for_fleet: _builtins.bool = ...,
         min_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         copies_only: _builtins.bool = ...,
+        skip_invalid: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "copies_only", b"copies_only", "keys", b"keys", "min_versions", b"min_versions", "namespace", b"namespace", "tags", b"tags", "wait_for_fleet", b"wait_for_fleet"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "copies_only", b"copies_only", "keys", b"keys", "min_versions", b"min_versions", "namespace", b"namespace", "skip_invalid", b"skip_invalid", "tags", b"tags", "wait_for_fleet", b"wait_for_fleet"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1258,6 +1342,7 @@ class InvalidateResponse(_message.Message):
     CONFIRMED_FIELD_NUMBER: _builtins.int
     TRUST_EXPIRED_FIELD_NUMBER: _builtins.int
     UNCONFIRMED_REGIONS_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
     consistency_token: _builtins.str
     """Pass to Get to read this change on another pod."""
     @_builtins.property
@@ -1272,6 +1357,10 @@ class InvalidateResponse(_message.Message):
     def unconfirmed_regions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With wait_for_fleet: other regions that have not confirmed yet."""
 
+    @_builtins.property
+    def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With skip_invalid: the keys and tags that were left out."""
+
     def __init__(
         self,
         *,
@@ -1279,10 +1368,11 @@ class InvalidateResponse(_message.Message):
         confirmed: _abc.Iterable[_builtins.str] | None = ...,
         trust_expired: _abc.Iterable[_builtins.str] | None = ...,
         unconfirmed_regions: _abc.Iterable[_builtins.str] | None = ...,
+        skipped: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "consistency_token", b"consistency_token", "trust_expired", b"trust_expired", "unconfirmed_regions", b"unconfirmed_regions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "consistency_token", b"consistency_token", "skipped", b"skipped", "trust_expired", b"trust_expired", "unconfirmed_regions", b"unconfirmed_regions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1495,7 +1585,7 @@ class DescribeResponse(_message.Message):
     max_message_bytes: _builtins.int
     """The largest request or reply. The largest value of any namespace fits in it."""
     max_keys_per_call: _builtins.int
-    """The most keys and tags in one GetMany, FillMany, RenewLeases or Invalidate."""
+    """The most keys and tags in one GetMany, SetMany, FillMany, RenewLeases or Invalidate."""
     as_of: _builtins.int
     """The present moment, for a later Set or Fill. The stamp file has it too. It is never 0."""
     max_key_bytes: _builtins.int

@@ -55,6 +55,11 @@ class CacheServiceStub:
                 request_serializer=pannier_dot_v1_dot_cache__pb2.SetRequest.SerializeToString,
                 response_deserializer=pannier_dot_v1_dot_cache__pb2.SetResponse.FromString,
                 _registered_method=True)
+        self.SetMany = channel.unary_unary(
+                '/pannier.v1.CacheService/SetMany',
+                request_serializer=pannier_dot_v1_dot_cache__pb2.SetManyRequest.SerializeToString,
+                response_deserializer=pannier_dot_v1_dot_cache__pb2.SetManyResponse.FromString,
+                _registered_method=True)
         self.Add = channel.unary_unary(
                 '/pannier.v1.CacheService/Add',
                 request_serializer=pannier_dot_v1_dot_cache__pb2.AddRequest.SerializeToString,
@@ -139,6 +144,13 @@ class CacheServiceServicer:
 
     def Set(self, request, context):
         """Writes one key, as the namespace's write mode says.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetMany(self, request, context):
+        """Writes many keys, each as its own Set would. One key's failure leaves the others intact.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -249,6 +261,11 @@ def add_CacheServiceServicer_to_server(servicer, server):
                     servicer.Set,
                     request_deserializer=pannier_dot_v1_dot_cache__pb2.SetRequest.FromString,
                     response_serializer=pannier_dot_v1_dot_cache__pb2.SetResponse.SerializeToString,
+            ),
+            'SetMany': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetMany,
+                    request_deserializer=pannier_dot_v1_dot_cache__pb2.SetManyRequest.FromString,
+                    response_serializer=pannier_dot_v1_dot_cache__pb2.SetManyResponse.SerializeToString,
             ),
             'Add': grpc.unary_unary_rpc_method_handler(
                     servicer.Add,
@@ -415,6 +432,33 @@ class CacheService:
             '/pannier.v1.CacheService/Set',
             pannier_dot_v1_dot_cache__pb2.SetRequest.SerializeToString,
             pannier_dot_v1_dot_cache__pb2.SetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pannier.v1.CacheService/SetMany',
+            pannier_dot_v1_dot_cache__pb2.SetManyRequest.SerializeToString,
+            pannier_dot_v1_dot_cache__pb2.SetManyResponse.FromString,
             options,
             channel_credentials,
             insecure,

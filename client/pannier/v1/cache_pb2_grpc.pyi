@@ -41,6 +41,8 @@ class CacheServiceStub:
     """Carries many Gets, and answers them in any order. It is the cheapest way to read."""
     Set: _grpc.UnaryUnaryMultiCallable[_cache_pb2.SetRequest, _cache_pb2.SetResponse]
     """Writes one key, as the namespace's write mode says."""
+    SetMany: _grpc.UnaryUnaryMultiCallable[_cache_pb2.SetManyRequest, _cache_pb2.SetManyResponse]
+    """Writes many keys, each as its own Set would. One key's failure leaves the others intact."""
     Add: _grpc.UnaryUnaryMultiCallable[_cache_pb2.AddRequest, _cache_pb2.AddResponse]
     """Stores a value only if its key is absent.
 
@@ -84,6 +86,8 @@ class CacheServiceAsyncStub(CacheServiceStub):
     """Carries many Gets, and answers them in any order. It is the cheapest way to read."""
     Set: _aio.UnaryUnaryMultiCallable[_cache_pb2.SetRequest, _cache_pb2.SetResponse]  # type: ignore[assignment]
     """Writes one key, as the namespace's write mode says."""
+    SetMany: _aio.UnaryUnaryMultiCallable[_cache_pb2.SetManyRequest, _cache_pb2.SetManyResponse]  # type: ignore[assignment]
+    """Writes many keys, each as its own Set would. One key's failure leaves the others intact."""
     Add: _aio.UnaryUnaryMultiCallable[_cache_pb2.AddRequest, _cache_pb2.AddResponse]  # type: ignore[assignment]
     """Stores a value only if its key is absent.
 
@@ -148,6 +152,14 @@ class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cache_pb2.SetResponse, _abc.Awaitable[_cache_pb2.SetResponse]]:
         """Writes one key, as the namespace's write mode says."""
+
+    @_abc_1.abstractmethod
+    def SetMany(
+        self,
+        request: _cache_pb2.SetManyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cache_pb2.SetManyResponse, _abc.Awaitable[_cache_pb2.SetManyResponse]]:
+        """Writes many keys, each as its own Set would. One key's failure leaves the others intact."""
 
     @_abc_1.abstractmethod
     def Add(

@@ -1,10 +1,14 @@
-"""Runs Django's BaseCacheTests. Its arguments are Django's `tests` folder, and a backend's path."""
+"""Runs Django's BaseCacheTests.
+
+Its arguments are Django's `tests` folder, a backend's path, and for RedisCache a URL.
+"""
 
 import copy
 import sys
 import unittest
 
 import django
+import redis
 from asgiref.sync import async_to_sync
 from django.conf import settings
 from django.db import connection
@@ -38,7 +42,7 @@ for name in {*METHODS.split(), "clear", "close", "incr_version", "decr_version"}
     setattr(AsyncOnly, name, through_async(name))
 
 
-def main(folder, backend):
+def main(folder, backend, url=""):
     sys.path.insert(0, folder)
     memory = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
     settings.configure(DATABASES={"default": memory}, INSTALLED_APPS=["cache"], ALLOWED_HOSTS=["*"])
@@ -46,11 +50,15 @@ def main(folder, backend):
     connection.creation.create_test_db(verbosity=0)
     from cache import tests
 
-    caches = tests.caches_setting_for_tests(BACKEND=backend, exclude=tests.redis_excluded_caches)
+    caches = tests.caches_setting_for_tests(
+        BACKEND=backend, LOCATION=url, exclude=tests.redis_excluded_caches
+    )
 
     @override_settings(CACHES=caches)
     class Tests(tests.BaseCacheTests, TestCase):
-        pass
+        if url:
+            # As in Django's own tests of RedisCache.
+            incr_decr_type_error = redis.ResponseError
 
     names = [name for name in unittest.TestLoader().getTestCaseNames(Tests) if name not in CULLING]
     result = unittest.TextTestRunner().run(unittest.TestSuite(map(Tests, names)))

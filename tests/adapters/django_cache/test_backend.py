@@ -324,21 +324,26 @@ def test_a_value_that_is_too_large_is_as_if_evicted(fleet, cache, other, megabyt
     large, before = b"x" * (megabytes << 20), not_cached(fleet[0], "max_value_bytes")
     cache.get_or_set("a", "a copy")
     cache.set("c", "an original")
+    cache._store._link.warn_of_size_at.clear()
+    counted = cache.stats().too_large
     assert cache.set_many({"a": large, "b": 1, "c": large}) == ["a", "c"]
+    assert cache.stats().too_large == counted + 2
     assert not_cached(fleet[0], "max_value_bytes") == before + 2
     assert "too large" in command(fleet[0], "inspect", "a")
     assert other.get_many("abc") == {"b": 1}
     assert cache.get_or_set("a", large) == large
     assert (cache.add("a", large), cache.add("b", large)) == (True, False)
     assert other.get_many("abc") == {"b": 1}
-    assert "'default'" in caplog.text
+    [warning] = caplog.messages
+    assert "the value of ':1:a' in 'default' is too large" in warning
 
 
 def test_a_session_that_is_too_large_raises(cache):
     cache.set(key := f"{cache_sessions.KEY_PREFIX}abc", "small")
     for write in (cache.set, cache.add):
-        with pytest.raises(pannier.LimitExceeded, match="max_value_bytes"):
+        with pytest.raises(pannier.LimitExceeded, match="max_value_bytes") as raised:
             write(key, b"x" * (2 << 20))
+        assert "abc" not in str(raised.value)
     assert cache.get(key) == "small"
 
 

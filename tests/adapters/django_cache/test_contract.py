@@ -11,6 +11,8 @@ from pathlib import Path
 import django
 import pytest
 
+from tests.support.resp import start_proxy
+
 HERE = Path(__file__).parent
 BUILD = HERE.parents[2] / "build"
 
@@ -56,3 +58,14 @@ async def test_base_cache_tests_pass_on_default_settings(world, djangos_tests):
         run("__main__.AsyncOnly", await world.redis()),
     )
     assert not any(failures), "\n".join(filter(None, failures))
+
+
+async def test_djangos_own_redis_cache_passes_them_through_the_proxy(world, redis, djangos_tests):
+    sidecar = await start_proxy(world, redis)
+    backend = "django.core.cache.backends.redis.RedisCache"
+    command = [sys.executable, HERE / "contract.py", djangos_tests, backend, sidecar.proxy_url]
+    done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    # A read that passes through is a GET in Redis, and so is each key of a fill.
+    assert 0 < await redis.calls("get") < await sidecar.metric("cache_proxy_read_total")
+    assert await sidecar.metric("cache_proxy_hit_ratio") > 0

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
 
 import pytest
 from django.contrib.sessions.backends import cache as cache_sessions
@@ -20,6 +21,7 @@ from pannier import backlog
 from pannier.django import PannierCache, store
 from pannier.testing import Sidecar
 from tests.adapters.transactions.support import set_up_django
+from tests.ops.support import reload
 from tests.support.waiting import eventually
 
 FRAGMENT = make_template_fragment_key("menu")
@@ -220,3 +222,43 @@ def test_only_the_first_call_waits_for_a_frozen_sidecar(monkeypatch):
         assert [cache.get("a") for _ in range(4)] == [None] * 4
         sidecar._process.send_signal(signal.SIGCONT)
     assert timeouts[0] == 0.5 and max(timeouts[1:]) <= 0.05
+
+
+def test_a_restart_holds_up_no_call_that_can_go_on_without_the_sidecar(sidecar):
+    """They share one wait, of an eighth of `connect_wait`. A call that raises would wait half."""
+    cache = cache_at(sidecar.address, connect_wait=4)
+    cache.set("a", 1)
+    sidecar.stop()
+    began_at, before = monotonic(), cache.stats()
+    assert (cache.get("a"), cache.get_many("ab"), cache.get_or_set("c", 3)) == (None, {}, 3)
+    after = cache.stats()
+    assert (cache.set_many({"a": 2, "b": 2}), cache.delete("a")) == (["a", "b"], False)
+    assert monotonic() - began_at < 1.9
+    counts = [getattr(after, n) - getattr(before, n) for n in ("errors", "fallbacks", "loads")]
+    assert (counts, before.connected, after.connected) == ([3, 4, 1], True, False)
+    assert cache.stats().kept_invalidations == 2
+    sidecar.start()
+    assert cache.get("a") is None
+
+
+async def test_a_limit_that_a_reload_has_raised_needs_no_restart_of_the_site(world):
+    sidecar = await world.sidecar(None, None, {"max_value_bytes": 100})
+    cache = cache_at(sidecar.address, namespace="things")
+    await cache.aset("page", bytes(200))
+    await reload(sidecar, None, None, {"max_value_bytes": 300})
+    for _ in ("which finds that out", "which is stored"):
+        await cache.aset("page", bytes(200))
+    assert await cache.aget("page") == bytes(200)
+
+
+async def test_set_many_is_one_call_and_fails_only_what_is_too_large(world, monkeypatch):
+    sidecar = await world.sidecar(limits={"max_value_bytes": 100})
+    cache = cache_at(sidecar.address, namespace="things")
+    await cache.aset("large", "old")
+    runtime, methods = cache._async_store._link.runtime, []
+    call = runtime.call
+    monkeypatch.setattr(runtime, "call", lambda *a: methods.append(a[0]) or call(*a))
+    values = {f"key{number}": number for number in range(50)}
+    assert await cache.aset_many(values | {"large": bytes(200)}) == ["large"]
+    assert [method for method in methods if method.startswith("Set")] == ["SetMany"]
+    assert await cache.aget_many([*values, "large"]) == values

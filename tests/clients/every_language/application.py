@@ -8,6 +8,7 @@ import sys
 import threading
 from base64 import b64decode, b64encode
 from contextlib import suppress
+from operator import itemgetter
 
 import pytest
 
@@ -30,7 +31,9 @@ class Call:
         self._application, self._id, self._result_of = application, id, result_of
         self._loop = asyncio.get_running_loop()
         self._reply = self._loop.create_future()
-        self._loads_at_once = None
+        self._source = None
+        self.batches = []
+        """The keys of each call of a batch's loader."""
         self.has_loaded = False
         """Whether the client has called this call's loader."""
 
@@ -44,10 +47,10 @@ class Call:
         return self
 
     def finish(self, value):
-        """The loader returns this, now or whenever it runs."""
-        self._loads_at_once = {"op": "loaded", "value": _text_of(value)}
+        """The loader returns this, now or whenever it runs. A batch's takes its keys from it."""
+        self._source = (value,)
         if self.has_loaded:
-            self._application.send(id=self._id, **self._loads_at_once)
+            self._send_loaded()
         return self
 
     def fail(self):
@@ -66,10 +69,19 @@ class Call:
     def _take(self, message):
         if message.get("load"):
             self.has_loaded = True
-            if self._loads_at_once:
-                self._application.send(id=self._id, **self._loads_at_once)
+            self.batches += [message["keys"]] if "keys" in message else []
+            if self._source:
+                self._send_loaded()
         elif not self._reply.done():
             self._reply.set_result(message)
+
+    def _send_loaded(self):
+        (source,) = self._source
+        if self.batches:
+            result = {"values": {k: _text_of(source[k]) for k in self.batches[-1] if k in source}}
+        else:
+            result = {"value": _text_of(source)}
+        self._application.send(id=self._id, op="loaded", **result)
 
     async def _result(self):
         reply = await asyncio.wait_for(self._reply, TIMEOUT)
@@ -93,16 +105,17 @@ class Application:
         for reader in self._readers:
             reader.start()
 
-    async def connect(self, sidecar, *, timeout=TIMEOUT, connect_wait=TIMEOUT):
+    async def connect(self, sidecar, *, timeout=TIMEOUT, connect_wait=TIMEOUT, shape=""):
         await self._call(
             "connect",
             address=getattr(sidecar, "address", sidecar),
             timeout_ms=round(timeout * 1000),
             connect_wait_ms=round(connect_wait * 1000),
+            shape=shape,
         )
 
-    def get(self, key, namespace=NAMESPACE):
-        return self._call("get", _value_in, namespace=namespace, key=key)
+    def get(self, key, namespace=NAMESPACE, traceparent=""):
+        return self._call("get", _value_in, namespace=namespace, key=key, traceparent=traceparent)
 
     def read(self, key):
         """Gives the value, and whether a miss is unsure."""
@@ -110,42 +123,82 @@ class Application:
         def result_of(reply):
             return _value_in(reply), reply["unsure"]
 
-        return self._call("read", result_of, namespace=NAMESPACE, key=key)
+        return self._on_things("read", result_of, key=key)
 
-    def get_many(self, keys):
+    def moment_of_miss(self, key):
+        return self._on_things("read", lambda reply: int(reply["as_of"]), key=key)
+
+    def get_many(self, keys, traceparent=""):
         """Gives the values that were found, and the failed keys' errors."""
+        return self._on_things("get_many", _values_in, keys=keys, traceparent=traceparent)
 
-        def result_of(reply):
-            values = {key: b64decode(text) for key, text in reply["values"].items()}
-            return values, reply["failures"]
+    def get_or_load(self, key, tags=(), namespace=NAMESPACE, traceparent=""):
+        fields = {"key": key, "tags": tags, "traceparent": traceparent}
+        return self._call("get_or_load", _value_in, namespace=namespace, **fields)
 
-        return self._call("get_many", result_of, namespace=NAMESPACE, keys=keys)
+    def get_or_load_many(self, keys, tags=()):
+        return self._on_things("get_or_load_many", _values_in, keys=keys, tags=tags)
 
-    def get_or_load(self, key, tags=(), namespace=NAMESPACE):
-        return self._call("get_or_load", _value_in, namespace=namespace, key=key, tags=tags)
+    def set(self, key, value, tags=(), *, as_of=0, **options):
+        """Gives whether it was applied."""
+        fields = {"key": key, "value": _text_of(value), "tags": tags, "as_of": str(as_of)}
+        fields |= {"ttl_ms": 0, "version": 0, "authoritative": False, "exact_ttl": False}
+        return self._on_things("set", itemgetter("applied"), **fields | options)
 
-    def set(self, key, value, tags=()):
-        return self._call("set", namespace=NAMESPACE, key=key, value=_text_of(value), tags=tags)
+    def set_many(self, values, tags=(), *, authoritative=False):
+        """Gives the failed keys' errors."""
+        fields = {"values": {key: _text_of(value) for key, value in values.items()}, "tags": tags}
+        fields["authoritative"] = authoritative
+        return self._on_things("set_many", itemgetter("failures"), **fields)
 
-    def invalidate(self, *keys, tags=(), all=False, wait_for_fleet=False):
-        options = {"tags": tags, "all": all, "wait_for_fleet": wait_for_fleet}
-        return self._call("invalidate", namespace=NAMESPACE, keys=keys, **options)
+    def add(self, key, value, ttl_ms=0):
+        fields = {"key": key, "value": _text_of(value), "ttl_ms": ttl_ms}
+        return self._on_things("add", itemgetter("added"), **fields)
+
+    def increment(self, key, delta=1, *, create=True, ttl_ms=0):
+        fields = {"key": key, "delta": delta, "create": create, "ttl_ms": ttl_ms}
+        return self._on_things("increment", itemgetter("count"), **fields)
+
+    def touch(self, key, ttl_ms=0):
+        return self._on_things("touch", itemgetter("existed"), key=key, ttl_ms=ttl_ms)
+
+    def delete(self, key):
+        return self._on_things("delete", itemgetter("existed"), key=key)
+
+    def invalidate(self, *keys, namespace=NAMESPACE, **options):
+        defaults = {"tags": (), "all": False, "wait_for_fleet": False, "min_versions": {}}
+        return self._call("invalidate", namespace=namespace, keys=keys, **defaults | options)
+
+    def stats(self):
+        return self._call("stats", lambda reply: {k: v for k, v in reply.items() if k != "id"})
 
     def prewarm(self, keys):
         def result_of(reply):
             return reply["loaded"], reply["not_found"], reply["failed"]
 
-        return self._call("prewarm", result_of, namespace=NAMESPACE, keys=keys)
+        return self._on_things("prewarm", result_of, keys=keys)
 
     def send(self, **message):
         self._process.stdin.write(json.dumps(message).encode() + b"\n")
         self._process.stdin.flush()
 
+    async def logs(self, *words):
+        """Waits until a line has all of these words. Returns how many lines do."""
+        return await eventually(lambda: sum(all(w in line for w in words) for line in self.log))
+
+    async def exit(self):
+        self._process.stdin.close()
+        await eventually(lambda: self._process.poll() is not None)
+
     def close(self):
         self._process.kill()
         for reader in self._readers:
             reader.join()
-        self._process.communicate()
+        with self._process:
+            pass
+
+    def _on_things(self, op, result_of, **fields):
+        return self._call(op, result_of, namespace=NAMESPACE, **fields)
 
     def _call(self, op, result_of=lambda reply: None, **fields):
         id = next(self._ids)
@@ -191,3 +244,7 @@ def _text_of(value):
 
 def _value_in(reply):
     return None if reply["value"] is None else b64decode(reply["value"])
+
+
+def _values_in(reply):
+    return {key: b64decode(text) for key, text in reply["values"].items()}, reply["failures"]

@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from benchmarks.support.versions import RELEASES, from_history
 from tests.clients.every_language.application import Application
 from tests.clients.every_language.languages import LANGUAGES
 
@@ -11,19 +12,31 @@ LONG_LEASES = {"lease_ttl": 600, "lease_takeover": 600, "negative_ttl": 600}
 
 
 @pytest.fixture(scope="package", params=LANGUAGES)
-def applications(request):
-    command = request.param()
+def command(request):
+    return request.param()
+
+
+@pytest.fixture(scope="package")
+def applications(command):
     with closing(Application(command)) as first, closing(Application(command)) as second:
         yield first, second
 
 
+@pytest.fixture(scope="package")
+def release_0_2():
+    with from_history(RELEASES["0.2.0"]) as version:
+        yield {"env": version.environment()}
+
+
 @pytest.fixture
 def app(applications):
+    applications[0].log.clear()
     return applications[0]
 
 
 @pytest.fixture
 def other_app(applications):
+    applications[1].log.clear()
     return applications[1]
 
 

@@ -83,3 +83,41 @@ async def test_a_load_may_outlast_its_lease_and_its_waiters_timeout(start, app, 
 
     assert await holder.finish(b"slow") == await waiter == b"slow"
     assert await sidecar.value("a") == b"slow"
+
+
+async def test_a_batch_loads_only_what_nobody_has_or_is_loading(fleet, app, other_app):
+    await app.get_or_load("cached").finish(b"cached")
+    slow = await other_app.get_or_load("slow").loading()
+    batch = await app.get_or_load_many(["cached", "slow", "a", "a", "absent"], ["tag"]).loading()
+    batch.finish({"a": b"a"})
+    await slow.finish(b"slow")
+    assert await batch == ({"cached": b"cached", "slow": b"slow", "a": b"a"}, {})
+    assert [sorted(keys) for keys in batch.batches] == [["a", "absent"]]
+    again = app.get_or_load_many(["a", "absent"])
+    assert await again == ({"a": b"a"}, {})
+    await app.invalidate(tags=["tag"])
+    assert await app.get("a") is None
+
+
+async def test_two_batches_that_overlap_do_not_wait_for_each_other(start, app, other_app):
+    sidecar = await start(limits={"max_keys_per_call": 7})
+    source = {f"key{number}": b"%d" % number for number in range(30)}
+    await asyncio.gather(app.connect(sidecar), other_app.connect(sidecar))
+    calls = app.get_or_load_many(list(source)), other_app.get_or_load_many(list(source)[::-1])
+    assert await asyncio.gather(*(call.finish(source) for call in calls)) == [(source, {})] * 2
+    assert sorted(key for call in calls for keys in call.batches for key in keys) == sorted(source)
+
+
+async def test_a_batch_loader_that_fails_gives_its_leases_back(pod, app, other_app):
+    with fails("loader"):
+        await (await app.get_or_load_many(["a", "b"]).loading()).fail()
+    assert await other_app.get_or_load("b").finish(b"b") == b"b"
+
+
+async def test_a_failed_refresh_serves_what_is_cached_and_logs_the_loaders_error(start, app):
+    await app.connect(await start(namespace={"ttl": 0.05, "stale_while_revalidate": 600}))
+    await app.get_or_load("a").finish(b"cached")
+    await asyncio.sleep(0.1)
+    assert await (await app.get_or_load("a").loading()).fail() == b"cached"
+    assert await app.logs("things", "refresh")
+    assert await app.logs("the source is down")

@@ -157,4 +157,9 @@ async def test_a_frozen_sidecar_costs_a_call_its_timeout_and_loses_nothing(start
     # No stamp has been raised, so only the client itself can have ended its copy.
     await share_one_load(app, "a", "(deadline_exceeded|unreachable)")
     sidecar.thaw()
+
+    async def has_answered_a_probe():
+        return (await app.stats())["connected"]
+
+    await eventually(has_answered_a_probe)
     assert await app.get("a") is None

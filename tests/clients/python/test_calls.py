@@ -75,7 +75,7 @@ async def test_statuses_become_a_few_exceptions(world, origin, connect):
     with pytest.raises(pannier.InvalidRequest, match="nothing to invalidate"):
         await things.invalidate()
     for size in (2 << 20, 8 << 20):
-        with pytest.raises(pannier.LimitExceeded, match="limit"):
+        with pytest.raises(pannier.LimitExceeded, match=r"'a'.*too large"):
             await things.set("a", bytes(size))
     gate = origin.hold("slow")
     with pytest.raises(pannier.DeadlineExceeded):
@@ -132,8 +132,6 @@ async def test_a_full_reply_stays_within_the_limit_and_keeps_what_fits(world, wa
         assert reply.results[0].outcome != pb.OUTCOME_FAILED
         for key, result in zip(keys, reply.results, strict=True):
             assert result.value == values.get(key, b"") or result.failure.did_not_fit
-            # The client of 0.1.0 reads the message.
-            assert result.failure.did_not_fit == ("the reply is full" in result.failure.message)
 
 
 @pytest.mark.parametrize("greeting", [b"", b"HTTP/1.1 400 Bad Request\r\n\r\n"])
@@ -240,3 +238,26 @@ async def test_watchers_share_one_bound_on_their_backlogs(world, connect, watche
 def test_a_bad_address_is_named(address):
     with pytest.raises(ValueError, match="host:port or unix"):
         pannier.Client(address)
+
+
+async def test_set_many_takes_records_and_fails_only_its_bad_keys(world, connect):
+    sidecar = await world.sidecar(limits={"max_message_bytes": 8192, "max_value_bytes": 4000})
+    things = connect(sidecar, pannier.codecs.TEXT)
+    good = {"a": "a" * 3000, "b": "b" * 3000, "c": pannier.Record("c" * 3000, ["c"], version=7)}
+    bad = {"": "no key", "huge": "h" * 9000, "number": 1}
+    with pytest.raises(pannier.PartialResult) as partial:
+        await things.set_many(bad | good, tags=["all"])
+    assert {key: result.applied for key, result in partial.value.found.items()} == dict.fromkeys(
+        good, True
+    )
+    assert {key: type(error) for key, error in partial.value.failures.items()} == {
+        "": pannier.InvalidRequest,
+        "huge": pannier.LimitExceeded,
+        "number": pannier.CodecError,
+    }
+    stats = things.client.stats()
+    assert (stats.errors, stats.kept_invalidations, (await things.read("c")).version) == (1, 0, 7)
+    await things.invalidate(tags=["c"])
+    assert list(await things.get_many(good)) == ["a", "b"]
+    with pytest.raises(pannier.InvalidRequest):
+        await connect(sidecar, name="unknown").set_many({"a": b"", "b": b""})

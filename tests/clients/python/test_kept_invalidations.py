@@ -187,7 +187,8 @@ async def test_a_refused_name_takes_no_other_with_it(world, origin, connect, no_
     await fail(things.invalidate("", "k" * 2000, "a", "k" * 10_000))
     proxy.restore()
     assert await things.get("a") == b"new"
-    assert sum("was refused" in record.message for record in caplog.records) == 4
+    assert things.client.stats().lost_invalidations == 5
+    assert "in 'unknown' are lost" in caplog.text and "in 'things' are lost" in caplog.text
 
 
 async def test_past_the_bound_the_namespaces_copies_are_dropped(world, origin, connect):

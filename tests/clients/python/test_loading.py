@@ -122,7 +122,7 @@ async def test_an_invalidation_during_the_load_wins(world, connect):
 async def test_a_value_past_a_limit_is_returned_but_not_cached(world, connect, size, caplog):
     things = connect(await world.sidecar(namespace={"lease_ttl": 600}))
     assert len(await things.get_or_load("a", lambda key: bytes(size))) == size
-    assert any(log.name == "pannier" and "limits.max_" in log.message for log in caplog.records)
+    assert any(log.name == "pannier" and "too large" in log.message for log in caplog.records)
     assert await things.get_or_load("a", Loader().load) == b"loaded"
 
 
@@ -188,7 +188,7 @@ async def test_it_waits_for_a_start_and_reconnects_at_once(world, connect):
     listen = [f"unix://{world.folder}/s"]
     patient, hasty = connect(listen[0], connect_wait=30), connect(listen[0], connect_wait=0)
     early = asyncio.ensure_future(patient.set("a", b"one"))
-    await eventually(lambda: patient.client._link._away_since)
+    await eventually(lambda: patient.client._link.health.away_since)
     sidecar = await world.sidecar(listen=listen)
     assert (await early).applied
     assert await asyncio.gather(*(hasty.get("a") for _ in range(8))) == [b"one"] * 8
@@ -196,3 +196,27 @@ async def test_it_waits_for_a_start_and_reconnects_at_once(world, connect):
     await world.sidecar(listen=listen)
     assert await hasty.get("a") is None
     assert (await patient.set("a", b"two")).applied
+
+
+async def test_a_value_that_is_shared_with_another_codec_is_loaded_anew(monkeypatch):
+    client = pannier.AsyncClient(f"127.0.0.1:{free_port()}", connect_wait=0)
+    raw = client.namespace("things")
+    numbers = client.namespace("things", pannier.codecs.JSON)
+    runtime, waits = client._link.runtime, []
+    wait = runtime.wait
+    monkeypatch.setattr(runtime, "wait", lambda *args: waits.append(1) or wait(*args))
+    first = Loader(b"not JSON", held=True)
+    holder = asyncio.ensure_future(raw.get_or_load("a", first.load))
+    await first.reached.wait()
+    waiter = asyncio.ensure_future(numbers.get_or_load("a", lambda _: 7))
+    await eventually(lambda: waits)
+    first.opened.set()
+    assert (await holder, await waiter) == (b"not JSON", 7)
+    assert client.stats().kept_invalidations == 0
+
+
+async def test_a_loaders_own_value_that_does_not_decode_is_an_error(world, connect):
+    things, loader = connect(await world.sidecar(), pannier.Codec(bytes, int)), Loader(b"text")
+    with pytest.raises(pannier.CodecError):
+        await things.get_or_load("a", loader.load)
+    assert loader.keys == ["a"]

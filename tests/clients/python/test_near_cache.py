@@ -293,6 +293,7 @@ async def test_a_file_that_cannot_be_written_is_emptied_until_it_can(
     assert "".join(capsys.readouterr()).count("No space left") == 1
 
 
+@pytest.mark.uncompiled
 async def test_a_deleted_folder_is_made_again(world, connect, monkeypatch):
     # The test's own folder can be too deep for a unix socket's path.
     folder = Path(world.enter_context(tempfile.TemporaryDirectory()))

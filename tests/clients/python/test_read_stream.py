@@ -6,7 +6,8 @@ import random
 import pytest
 
 import pannier
-from pannier.io.messages import MessageReader, frame
+from pannier.io.messages import MessageReader, ResultReader, frame
+from pannier.v1 import cache_pb2 as pb
 from tests.support.sidecar import NAMESPACE
 from tests.support.waiting import eventually
 
@@ -88,3 +89,20 @@ def test_messages_are_whole_wherever_frames_end(seed):
         taken += reader.feed(data[:size])
         data = data[size:]
     assert taken == messages
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_large_reply_has_all_its_results_wherever_frames_end(seed):
+    chance, reader = random.Random(seed), ResultReader()
+    sizes = chance.choices([0, 1, 125, 126, 16_380, 40_000, 300_000], k=60)
+    results = [pb.GetResponse(value=chance.randbytes(size)) for size in sizes]
+    a_later_releases_field = pb.GetResponse(version=7).SerializeToString() * (seed % 2)
+    first, last = (pb.GetManyResponse(results=r) for r in (results[:50], results[50:]))
+    data = memoryview(
+        frame(first.SerializeToString() + a_later_releases_field + last.SerializeToString())
+    )
+    while data:
+        size = chance.choice([1, 4, 16_384, 200_000])
+        reader.feed(bytes(data[:size]))
+        data = data[size:]
+    assert reader.finish() == results

@@ -1,6 +1,7 @@
 """Uses a client under gevent or eventlet, which patch before or after the client's first call."""
 
 import os
+import socket
 import sys
 from contextlib import suppress
 
@@ -71,6 +72,15 @@ if library == "gevent":
     if not child:
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+# A listener that accepts nobody is as silent as a frozen sidecar. The probe is a green thread.
+with socket.create_server(("127.0.0.1", 0)) as silent:
+    frozen = pannier.Client(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.05)
+    with suppress(pannier.Unreachable):
+        while True:
+            with suppress(pannier.DeadlineExceeded):
+                frozen.namespace("things").get("a")
+    frozen.close()
 
 with suppress(pannier.Unreachable):
     away.invalidate("large")

@@ -41,10 +41,18 @@ final class Backlog {
     ALL
   }
 
-  record Name(String namespace, Scope scope, String text, boolean copiesOnly) {
+  /** A key's {@code minVersion} is 0 if it has none. */
+  record Name(String namespace, Scope scope, String text, boolean copiesOnly, long minVersion) {
+    Name(String namespace, Scope scope, String text, boolean copiesOnly) {
+      this(namespace, scope, text, copiesOnly, 0);
+    }
+
     static List<Name> allOf(String namespace, Invalidation what, boolean copiesOnly) {
       List<Name> names = new ArrayList<>();
-      what.keys().forEach(key -> names.add(new Name(namespace, Scope.KEY, key, copiesOnly)));
+      for (String key : what.keys()) {
+        long minVersion = what.minVersions().getOrDefault(key, 0L);
+        names.add(new Name(namespace, Scope.KEY, key, copiesOnly, minVersion));
+      }
       what.tags().forEach(tag -> names.add(new Name(namespace, Scope.TAG, tag, copiesOnly)));
       if (what.all()) {
         names.add(new Name(namespace, Scope.ALL, "", copiesOnly));
@@ -65,8 +73,16 @@ final class Backlog {
           case TAG -> request.addTags(name.text);
           case ALL -> request.setAll(true);
         }
+        if (name.minVersion > request.getMinVersionsOrDefault(name.text, 0)) {
+          request.putMinVersions(name.text, name.minVersion);
+        }
       }
       return request.setCopiesOnly(names.get(0).copiesOnly);
+    }
+
+    /** Returns the bytes that it takes in a request. */
+    int size() {
+      return Names.size(text) * (minVersion == 0 ? 1 : 2);
     }
 
     long weight() {
@@ -80,6 +96,7 @@ final class Backlog {
   private final Map<Name, Long> held = new HashMap<>();
   private final AtomicLong epoch = new AtomicLong();
   private long reconnectedIn;
+  private long lost;
   private long callersBytes;
   private long copiesOnlyBytes;
   private volatile boolean hasUnsent;
@@ -90,7 +107,7 @@ final class Backlog {
   static String notKept(String namespace) {
     return "an invalidation in "
         + namespace
-        + " was not kept, since too many are waiting: the namespace's copies"
+        + " is lost: it was not kept, since too many are waiting: the namespace's copies"
         + " will be dropped instead, but an original that it named may stay";
   }
 
@@ -105,6 +122,25 @@ final class Backlog {
 
   synchronized boolean isEmpty() {
     return unsent.isEmpty() && held.isEmpty();
+  }
+
+  synchronized int size() {
+    return unsent.size() + held.size();
+  }
+
+  synchronized long lost() {
+    return lost;
+  }
+
+  /** Counts and logs names that were given up. */
+  synchronized void noteLost(String namespace, int names, String why) {
+    lost += names;
+    LOG.log(WARNING, "invalidations in {0} were lost ({1} in all): {2}", namespace, names, why);
+  }
+
+  /** Returns the namespaces that have names which no sidecar has answered. */
+  synchronized List<String> namespacesWithUnsent() {
+    return unsent.keySet().stream().map(Name::namespace).distinct().sorted().toList();
   }
 
   /** Takes names of one namespace, and returns whether all of them found room. */
@@ -160,6 +196,7 @@ final class Backlog {
         put(name, unsent.containsKey(name) ? unsent : table);
       } else {
         foundRoom = false;
+        lost++;
       }
       if (copiesOnlyBytes > MAX_BYTES) {
         tradeCopies();

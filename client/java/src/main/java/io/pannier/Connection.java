@@ -26,7 +26,7 @@ final class Connection {
   private static final Metadata.Key<String> CONTENT_TYPE =
       Metadata.Key.of("content-type", Metadata.ASCII_STRING_MARSHALLER);
 
-  final DescribeResponse limits;
+  volatile DescribeResponse limits;
 
   /** Null if this process cannot reach the sidecar's stamps. */
   final Stamps stamps;
@@ -45,7 +45,12 @@ final class Connection {
   static CompletableFuture<Connection> open(Target target, EventLoop loop, Deadline deadline) {
     ManagedChannel channel = target.open(loop);
     var request = DescribeRequest.getDefaultInstance();
-    return call(channel, CacheServiceGrpc.getDescribeMethod(), request, deadline, (a, b) -> b)
+    return call(
+            channel,
+            CacheServiceGrpc.getDescribeMethod(),
+            request,
+            CallContext.untraced(deadline),
+            (a, b) -> b)
         .thenComposeAsync(
             limits ->
                 Stamps.map(limits.getStampFile(), loop, deadline)
@@ -69,6 +74,14 @@ final class Connection {
     return !channel.isShutdown();
   }
 
+  /** A reload may have raised a limit, and it leaves the connection open. */
+  void renewLimits(Deadline deadline) {
+    var request = DescribeRequest.getDefaultInstance();
+    var unused =
+        call(CacheServiceGrpc.getDescribeMethod(), request, CallContext.untraced(deadline))
+            .thenAccept(reply -> limits = reply);
+  }
+
   /** Lets the calls under way finish, and begins no other. */
   void retire() {
     channel.shutdown();
@@ -83,30 +96,33 @@ final class Connection {
     return channel.newCall(method, options);
   }
 
-  <Q, R> CompletableFuture<R> call(MethodDescriptor<Q, R> method, Q request, Deadline deadline) {
-    return call(method, request, deadline, (earlier, later) -> later);
+  <Q, R> CompletableFuture<R> call(MethodDescriptor<Q, R> method, Q request, CallContext context) {
+    return call(method, request, context, (earlier, later) -> later);
   }
 
   /** Gives the call's replies, merged into one. Cancelling the future cancels the call. */
   <Q, R> CompletableFuture<R> call(
-      MethodDescriptor<Q, R> method, Q request, Deadline deadline, BinaryOperator<R> merge) {
-    return call(channel, method, request, deadline, merge);
+      MethodDescriptor<Q, R> method, Q request, CallContext context, BinaryOperator<R> merge) {
+    return call(channel, method, request, context, merge);
   }
 
   private static <Q, R> CompletableFuture<R> call(
       ManagedChannel channel,
       MethodDescriptor<Q, R> method,
       Q request,
-      Deadline deadline,
+      CallContext context,
       BinaryOperator<R> merge) {
     // In a gRPC server's handler, the end of that request must not cancel a fill or an
     // invalidation.
-    Context callers = Context.ROOT.attach();
+    Context detached = Context.current().fork();
+    Context callers = detached.attach();
     ClientCall<Q, R> call;
     try {
-      call = channel.newCall(method, CallOptions.DEFAULT.withDeadline(deadline));
+      call =
+          channel.newCall(
+              method, Tracing.sending(context.traceparent()).withDeadline(context.deadline()));
     } finally {
-      Context.ROOT.detach(callers);
+      detached.detach(callers);
     }
     var result =
         new CompletableFuture<R>() {

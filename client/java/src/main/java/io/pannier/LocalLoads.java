@@ -5,69 +5,87 @@ import static java.util.concurrent.TimeUnit.NANOSECONDS;
 import com.google.protobuf.ByteString;
 import io.grpc.Deadline;
 import java.time.Duration;
+import java.util.ArrayList;
+import java.util.LinkedHashMap;
+import java.util.List;
 import java.util.Map;
-import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.function.Supplier;
 
 /** While the sidecar is away, callers in one process share their loads. Nothing is cached. */
 final class LocalLoads {
-  private static final class Flight {
-    /** Gives whether the load succeeded. If not, a waiter takes its turn. */
-    final CompletableFuture<Boolean> landed = new CompletableFuture<>();
-
-    Optional<ByteString> value;
-  }
+  /** One call of a loader. It gives the values, or null if it failed and a waiter must load. */
+  private static final class Flight extends CompletableFuture<Map<String, ? extends ByteString>> {}
 
   private final Map<Key, Flight> flights = new ConcurrentHashMap<>();
 
-  <E extends Exception> Optional<ByteString> load(
-      Key key, Loader<Optional<ByteString>, E> loader, Deadline deadline) throws E {
-    var mine = new Flight();
-    for (Flight other; (other = flights.putIfAbsent(key, mine)) != null; ) {
-      if (Waits.await(other.landed.copy(), deadline)) {
-        return other.value;
+  /** Loads the fallen-back keys that nobody else is loading, and then waits for the others. */
+  <E extends Exception> void load(
+      Wanted<?> wanted, BatchLoader<ByteString, E> loader, Deadline deadline) throws E {
+    List<String> left = wanted.fallenBack;
+    while (!left.isEmpty()) {
+      var mine = new Flight();
+      List<String> own = new ArrayList<>();
+      Map<String, Flight> others = new LinkedHashMap<>();
+      for (String key : left) {
+        Flight other = flights.putIfAbsent(wanted.namespace.keyOf(key), mine);
+        if (other == null) {
+          own.add(key);
+        } else {
+          others.put(key, other);
+        }
       }
-    }
-    boolean hasLoaded = false;
-    try {
-      mine.value = loader.load(key.text());
-      hasLoaded = true;
-      return mine.value;
-    } finally {
-      flights.remove(key, mine);
-      mine.landed.complete(hasLoaded);
+      Map<String, ? extends ByteString> values = null;
+      try {
+        values = own.isEmpty() ? Map.of() : loader.load(own);
+      } finally {
+        own.forEach(key -> flights.remove(wanted.namespace.keyOf(key), mine));
+        mine.complete(values);
+      }
+      left = new ArrayList<>();
+      for (var other : others.entrySet()) {
+        var shared = Waits.await(other.getValue().copy(), deadline);
+        if (shared == null) {
+          left.add(other.getKey());
+        } else {
+          wanted.takeShared(other.getKey(), shared.get(other.getKey()));
+        }
+      }
     }
   }
 
-  /** Like {@link #load}, for a loader that gives a future and never throws. */
-  CompletableFuture<Optional<ByteString>> loadLater(
-      Key key, Supplier<CompletableFuture<Optional<ByteString>>> loader, Duration patience) {
+  /** Like {@link #load}, for one key, and a loader that gives a future and never throws. */
+  CompletableFuture<Void> loadLater(
+      Wanted<?> wanted,
+      String text,
+      Supplier<CompletableFuture<ByteString>> loader,
+      Duration patience) {
+    Key key = wanted.namespace.keyOf(text);
     var mine = new Flight();
     Flight other = flights.putIfAbsent(key, mine);
     if (other != null) {
       return other
-          .landed
           .copy()
-          .completeOnTimeout(false, NANOSECONDS.convert(patience), NANOSECONDS)
+          .completeOnTimeout(null, NANOSECONDS.convert(patience), NANOSECONDS)
           .thenCompose(
-              hasLoaded -> {
-                if (hasLoaded) {
-                  return CompletableFuture.completedFuture(other.value);
+              shared -> {
+                if (shared != null) {
+                  wanted.takeShared(text, shared.get(text));
+                  return CompletableFuture.completedFuture(null);
                 }
                 flights.remove(key, other);
-                return loadLater(key, loader, patience);
+                return loadLater(wanted, text, loader, patience);
               });
     }
     return loader
         .get()
         .whenComplete(
             (value, error) -> {
-              mine.value = value;
               flights.remove(key, mine);
-              mine.landed.complete(error == null);
-            });
+              mine.complete(error == null ? Map.of(text, value) : null);
+            })
+        .thenRun(() -> {});
   }
 
   /** The key's load under way may be old by now, so later callers must not join it. */
@@ -75,10 +93,13 @@ final class LocalLoads {
     flights.remove(key);
   }
 
-  void forget(String namespace, Invalidation what) {
-    if (what.all() || !what.tags().isEmpty()) {
+  /** Takes names of one namespace. */
+  void forget(List<Backlog.Name> names) {
+    String namespace = names.get(0).namespace();
+    if (names.stream().allMatch(name -> name.scope() == Backlog.Scope.KEY)) {
+      names.forEach(name -> forget(new Key(namespace, name.text())));
+    } else {
       flights.keySet().removeIf(key -> key.namespace().equals(namespace));
     }
-    what.keys().forEach(key -> forget(new Key(namespace, key)));
   }
 }

@@ -1,8 +1,9 @@
 package io.pannier;
 
+import io.pannier.v1.GetResponse;
 import java.util.Optional;
 
-/** A read that remembers the moment of its miss, which makes "get, query, set" safe. */
+/** A read's full reply. It remembers the moment of a miss, which makes "get, query, set" safe. */
 public final class Lookup<T> {
   /** Only a miss has a moment, and a smaller one is always safe. */
   private static final long BEFORE_EVERYTHING = 1;
@@ -10,15 +11,13 @@ public final class Lookup<T> {
   private final Namespace<T> namespace;
   private final String key;
   private final Optional<T> value;
-  private final long asOf;
-  private final boolean unsure;
+  private final GetResponse reply;
 
-  Lookup(Namespace<T> namespace, String key, Optional<T> value, long asOf, boolean unsure) {
+  Lookup(Namespace<T> namespace, String key, GetResponse reply) {
     this.namespace = namespace;
     this.key = key;
-    this.value = value;
-    this.asOf = asOf;
-    this.unsure = unsure;
+    this.reply = reply;
+    value = namespace.valueOf(key, reply);
   }
 
   /** Returns what the read found. */
@@ -26,11 +25,26 @@ public final class Lookup<T> {
     return value;
   }
 
+  /** Returns true if the value is past its TTL or unconfirmed, as its namespace allows. */
+  public boolean stale() {
+    return reply.getStale();
+  }
+
+  /** Returns the source's version of the value, or 0 if it gave none. */
+  public long version() {
+    return reply.getVersion();
+  }
+
+  /** Returns the moment of a miss, for {@link WriteOptions#withAsOf}, and otherwise 0. */
+  public long asOf() {
+    return reply.getAsOf();
+  }
+
   /**
    * Returns true for a miss for which the sidecar could not ask Redis. The key may have a value.
    */
   public boolean unsure() {
-    return unsure;
+    return reply.getUnsure();
   }
 
   /**
@@ -38,11 +52,11 @@ public final class Lookup<T> {
    * namespace have changed since, the call changes nothing.
    */
   public SetResult fill(T loaded, WriteOptions options) {
-    return namespace.write(key, loaded, options, asOf == 0 ? BEFORE_EVERYTHING : asOf, false);
+    return namespace.set(key, loaded, options.withAsOf(asOf() == 0 ? BEFORE_EVERYTHING : asOf()));
   }
 
   /** Like {@link #fill}, for a caller that may have changed the source: a refusal invalidates. */
   public SetResult set(T written, WriteOptions options) {
-    return namespace.write(key, written, options, asOf, true);
+    return namespace.set(key, written, options, asOf());
   }
 }

@@ -1,11 +1,12 @@
 package io.pannier;
 
 import com.google.protobuf.CodedOutputStream;
+import com.google.protobuf.MessageLite;
 import io.pannier.v1.DescribeResponse;
 import java.util.ArrayList;
 import java.util.Collection;
 import java.util.List;
-import java.util.function.Function;
+import java.util.function.ToIntFunction;
 
 /** Keys and tags on their way into requests. */
 final class Names {
@@ -42,6 +43,10 @@ final class Names {
     return CodedOutputStream.computeStringSizeNoTag(name) + BYTES_PER_NAME;
   }
 
+  static int size(MessageLite item) {
+    return item.getSerializedSize() + BYTES_PER_NAME;
+  }
+
   /** Sending it again could never help, so it is invalid and not merely past a limit. */
   static void checkFits(String name, DescribeResponse limits) {
     if (size(name) > room(limits)) {
@@ -49,14 +54,13 @@ final class Names {
     }
   }
 
-  /** Splits items into runs whose names fit one request. A name that fits none is left alone. */
-  static <T> List<List<T>> split(
-      List<T> items, Function<T, String> nameOf, DescribeResponse limits) {
+  /** Splits items into runs that fit one request. An item that fits none is left alone. */
+  static <T> List<List<T>> split(List<T> items, ToIntFunction<T> sizeOf, DescribeResponse limits) {
     List<List<T>> runs = new ArrayList<>();
     int start = 0;
     long used = 0;
     for (int index = 0; index < items.size(); index++) {
-      int size = size(nameOf.apply(items.get(index)));
+      int size = sizeOf.applyAsInt(items.get(index));
       if (index > start
           && (used + size > room(limits) || index - start == limits.getMaxKeysPerCall())) {
         runs.add(items.subList(start, index));

@@ -46,13 +46,15 @@ final class NearCache {
   }
 
   private final Backlog backlog;
+  private final LongAdder allHits;
   private final boolean isOn;
   private final Cache<Key, Copy> copies;
 
   /** For each namespace, the hits that no key's next read will report. */
   private final Map<String, LongAdder> otherHits = new ConcurrentHashMap<>();
 
-  NearCache(long maxBytes, Backlog backlog) {
+  NearCache(long maxBytes, Backlog backlog, LongAdder allHits) {
+    this.allHits = allHits;
     this.backlog = backlog;
     isOn = maxBytes > 0;
     copies =
@@ -77,6 +79,7 @@ final class NearCache {
         || System.nanoTime() - copy.untilNanos >= 0) {
       return null;
     }
+    allHits.increment();
     if (copy.hits.get() < MAX_HITS) {
       copy.hits.incrementAndGet();
     } else {
@@ -106,6 +109,10 @@ final class NearCache {
         && connection.stamps.covers(reply.getReuse())) {
       copies.put(key, new Copy(reply, connection.stamps, sent, otherHitsOf(key.namespace())));
     }
+  }
+
+  void drop(Key key) {
+    copies.invalidate(key);
   }
 
   /** Drops every copy, and returns the namespaces that have hits to report. */

@@ -3,6 +3,8 @@ package io.pannier;
 import io.grpc.ChannelCredentials;
 import java.time.Duration;
 import java.util.Objects;
+import java.util.Set;
+import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.function.Function;
 
@@ -13,13 +15,14 @@ public final class PannierClient implements AutoCloseable {
   private final Reads reads;
   private final Loads loads;
   private final JobEnd jobEnd;
+  private final Set<String> warnedOfUndecodable = ConcurrentHashMap.newKeySet();
   private final AtomicBoolean isClosed = new AtomicBoolean();
 
   private PannierClient(Builder builder) {
     var target = new Target(builder.address, builder.token.strip(), builder.tls);
     var resender = Resender.of(target);
-    near = new NearCache(builder.nearCacheBytes, resender.backlog);
     link = new Link(target, resender, builder.timeout, builder.connectWait);
+    near = new NearCache(builder.nearCacheBytes, resender.backlog, link.counts.nearHits);
     reads = new Reads(link, near);
     loads = new Loads(link, reads, builder.loadTimeout);
     jobEnd = new JobEnd(link);
@@ -46,7 +49,12 @@ public final class PannierClient implements AutoCloseable {
 
   /** Returns a namespace from the sidecar's settings, whose values go through a codec. */
   public <T> Namespace<T> namespace(String name, Codec<T> codec) {
-    return new Namespace<>(name, codec, link, near, reads, loads);
+    return new Namespace<>(name, codec, link, near, reads, loads, warnedOfUndecodable);
+  }
+
+  /** Returns what the client has done so far, and whether it is connected. It never waits. */
+  public Stats stats() {
+    return link.counts.toStats(link.resender.backlog, link.isConnected());
   }
 
   /** Returns one cache of a framework's adapter. Applications use {@link #namespace} instead. */

@@ -7,6 +7,12 @@ import java.util.Map;
 /** Every failure of a call, apart from a loader's own exception and a cancellation. */
 @SuppressWarnings("serial")
 public class PannierException extends RuntimeException {
+  /** The sidecar's status, or null if the failure is the client's own. */
+  Status.Code code;
+
+  /** A value was too large, and has been counted. */
+  boolean isOfSize;
+
   PannierException(String message) {
     super(message);
   }
@@ -73,7 +79,7 @@ public class PannierException extends RuntimeException {
       this.failures = failures;
     }
 
-    /** Returns the values of the keys that were found. */
+    /** Returns the values of the keys that were found, or the results of those that were set. */
     public Map<String, ?> found() {
       return found;
     }
@@ -103,6 +109,12 @@ public class PannierException extends RuntimeException {
   }
 
   static PannierException of(Status status) {
+    PannierException error = ofKind(status);
+    error.code = status.getCode();
+    return error;
+  }
+
+  private static PannierException ofKind(Status status) {
     String message = status.getCode() + ": " + status.getDescription();
     return switch (status.getCode()) {
       case INVALID_ARGUMENT, NOT_FOUND, PERMISSION_DENIED, FAILED_PRECONDITION ->

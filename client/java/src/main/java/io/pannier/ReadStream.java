@@ -2,10 +2,10 @@ package io.pannier;
 
 import static java.util.concurrent.TimeUnit.MILLISECONDS;
 
-import io.grpc.CallOptions;
 import io.grpc.ClientCall;
 import io.grpc.Deadline;
 import io.grpc.Metadata;
+import io.grpc.MethodDescriptor;
 import io.grpc.Status;
 import io.grpc.netty.shaded.io.netty.channel.EventLoop;
 import io.pannier.v1.CacheServiceGrpc;
@@ -32,6 +32,9 @@ final class ReadStream extends ClientCall.Listener<GetStreamResponse> {
   /** How long the return of a lease that nobody waits for may take. */
   private static final long GIVE_BACK_MILLIS = 5000;
 
+  private static final MethodDescriptor<GetStreamRequest, GetStreamResponse> GET_STREAM =
+      Payloads.parsingInPlace(CacheServiceGrpc.getGetStreamMethod(), GetStreamResponse.parser());
+
   private final Connection connection;
   private final EventLoop loop;
   private final Queue<Read> unsent = new ConcurrentLinkedQueue<>();
@@ -45,12 +48,12 @@ final class ReadStream extends ClientCall.Listener<GetStreamResponse> {
 
   private final class Read extends CompletableFuture<GetResponse> {
     final GetRequest request;
-    final Deadline deadline;
+    final CallContext context;
     volatile int id;
 
-    Read(GetRequest request, Deadline deadline) {
+    Read(GetRequest request, CallContext context) {
       this.request = request;
-      this.deadline = deadline;
+      this.context = context;
     }
 
     @Override
@@ -71,18 +74,18 @@ final class ReadStream extends ClientCall.Listener<GetStreamResponse> {
   }
 
   void start() {
-    var options = CallOptions.DEFAULT.withExecutor(this::runOnLoop);
-    call = connection.newCall(CacheServiceGrpc.getGetStreamMethod(), options);
+    var options = Tracing.sending("").withExecutor(this::runOnLoop);
+    call = connection.newCall(GET_STREAM, options);
     call.start(this, new Metadata());
     call.request(Integer.MAX_VALUE);
   }
 
-  CompletableFuture<GetResponse> read(GetRequest request, Deadline deadline) {
+  CompletableFuture<GetResponse> read(GetRequest request, CallContext context) {
     // The sidecar would end the stream, which other reads share.
     if (request.getSerializedSize() > Names.room(connection.limits)) {
       throw new PannierException.InvalidRequest("a read is past limits.max_message_bytes");
     }
-    var read = new Read(request, deadline);
+    var read = new Read(request, context);
     unsent.add(read);
     flushSoon();
     return read;
@@ -128,8 +131,10 @@ final class ReadStream extends ClientCall.Listener<GetStreamResponse> {
       var unused =
           connection.call(
               CacheServiceGrpc.getFillMethod(),
-              Loads.givingBack(read.request.getNamespace(), read.request.getKey(), reply).build(),
-              Deadline.after(GIVE_BACK_MILLIS, MILLISECONDS));
+              Leases.givingBack(read.request.getKey(), reply)
+                  .setNamespace(read.request.getNamespace())
+                  .build(),
+              CallContext.untraced(Deadline.after(GIVE_BACK_MILLIS, MILLISECONDS)));
     }
   }
 
@@ -182,10 +187,11 @@ final class ReadStream extends ClientCall.Listener<GetStreamResponse> {
       lastId++;
     } while (unanswered.putIfAbsent(lastId, read) != null);
     read.id = lastId;
-    long millis = Math.max(read.deadline.timeRemaining(MILLISECONDS), 0) + 1;
+    long millis = Math.max(read.context.deadline().timeRemaining(MILLISECONDS), 0) + 1;
     return StreamRead.newBuilder()
         .setId(lastId)
         .setRequest(read.request)
+        .setTraceparent(read.context.traceparent())
         .setTimeoutMs((int) Math.min(millis, Integer.MAX_VALUE))
         .build();
   }

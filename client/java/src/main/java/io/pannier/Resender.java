@@ -5,12 +5,15 @@ import static java.lang.System.Logger.Level.WARNING;
 import static java.util.concurrent.TimeUnit.NANOSECONDS;
 
 import io.grpc.Deadline;
+import io.grpc.Status;
 import io.pannier.Backlog.Name;
 import io.pannier.PannierException.InvalidRequest;
 import io.pannier.PannierException.Unauthenticated;
 import io.pannier.PannierException.Unavailable;
 import io.pannier.PannierException.Unreachable;
 import io.pannier.v1.CacheServiceGrpc;
+import io.pannier.v1.InvalidateRequest;
+import io.pannier.v1.InvalidateResponse;
 import java.time.Duration;
 import java.util.List;
 import java.util.Map;
@@ -53,24 +56,25 @@ final class Resender {
   }
 
   /** Returns the consistency token. Unless the request is invalid, a failure keeps it. */
-  String invalidate(Link link, String namespace, Invalidation what, boolean copiesOnly) {
-    List<Name> names = Name.allOf(namespace, what, copiesOnly);
+  String invalidate(Link link, List<Name> names, boolean waitForFleet) {
     if (names.isEmpty() || link.target.isOff) {
       return "";
     }
-    localLoads.forget(namespace, what);
+    String namespace = names.get(0).namespace();
+    localLoads.forget(names);
     Unavailable unrecorded = null;
     boolean foundRoom = true;
     String token = "";
     try {
-      var limits = link.connection(link.deadline()).limits;
-      List<List<Name>> parts = Names.split(names, Name::text, limits);
+      var limits = link.connection(link.context()).limits;
+      List<List<Name>> parts = Names.split(names, Name::size, limits);
       for (int index = 0; index < parts.size(); index++) {
         // The log is applied in order, so confirming the last part confirms them all.
-        boolean waits = what.waitForFleet() && index == parts.size() - 1;
+        boolean waits = waitForFleet && index == parts.size() - 1;
         long sentIn = backlog.epoch();
         try {
-          token = call(link, parts.get(index), waits, link.deadline());
+          var request = Name.requestOf(parts.get(index)).setWaitForFleet(waits).build();
+          token = call(link, request, link.context()).getConsistencyToken();
         } catch (Unreachable error) {
           throw error;
         } catch (Unavailable error) {
@@ -83,11 +87,9 @@ final class Resender {
     } catch (InvalidRequest error) {
       throw error;
     } catch (PannierException error) {
-      throw keep(link, namespace, what, copiesOnly)
-          ? error
-          : error.withNote(Backlog.notKept(namespace));
+      throw keep(link, names) ? error : error.withNote(Backlog.notKept(namespace));
     } catch (CancellationException error) {
-      keep(link, namespace, what, copiesOnly);
+      keep(link, names);
       throw error;
     }
     if (unrecorded != null) {
@@ -96,19 +98,20 @@ final class Resender {
     return token;
   }
 
-  /** Returns whether all of it found room. */
-  boolean keep(Link link, String namespace, Invalidation what, boolean copiesOnly) {
-    boolean foundRoom = backlog.addUnsent(Name.allOf(namespace, what, copiesOnly));
-    localLoads.forget(namespace, what);
+  /** Takes names of one namespace, and returns whether all of them found room. */
+  boolean keep(Link link, List<Name> names) {
+    boolean foundRoom = backlog.addUnsent(names);
+    localLoads.forget(names);
     startThread(link.target);
     return foundRoom;
   }
 
   /** Returns when the sidecar has applied all that was kept before the call. */
-  void send(Link link, Deadline deadline, boolean withHeld) {
-    var limits = link.connection(deadline).limits;
+  void send(Link link, CallContext context, boolean withHeld) {
+    var limits = link.connection(context).limits;
     try {
-      if (!turn.tryLock(deadline.timeRemaining(NANOSECONDS), NANOSECONDS)) {
+      if (!turn.tryLock(context.deadline().timeRemaining(NANOSECONDS), NANOSECONDS)) {
+        link.probe.noteTimeout();
         throw new PannierException.DeadlineExceeded("kept invalidations were not sent in time");
       }
     } catch (InterruptedException error) {
@@ -117,8 +120,8 @@ final class Resender {
     try {
       long sentIn = backlog.epoch();
       for (List<Name> names : backlog.due(withHeld)) {
-        for (List<Name> part : Names.split(names, Name::text, limits)) {
-          sendPart(link, part, sentIn, deadline);
+        for (List<Name> part : Names.split(names, Name::size, limits)) {
+          sendPart(link, part, sentIn, context);
         }
       }
     } finally {
@@ -134,43 +137,47 @@ final class Resender {
 
   private void trySend(Link link, Deadline deadline, boolean withHeld) {
     try {
-      send(link, deadline, withHeld);
+      send(link, CallContext.untraced(deadline), withHeld);
     } catch (PannierException | CancellationException error) {
       LOG.log(DEBUG, "kept invalidations were not sent: {0}", error.getMessage());
     }
   }
 
-  private void sendPart(Link link, List<Name> names, long sentIn, Deadline deadline) {
+  private void sendPart(Link link, List<Name> names, long sentIn, CallContext context) {
+    String namespace = names.get(0).namespace();
     try {
-      call(link, names, false, deadline);
+      var request = Name.requestOf(names).setSkipInvalid(true).build();
+      int skipped = call(link, request, context).getSkippedCount();
+      if (skipped > 0) {
+        backlog.noteLost(namespace, skipped, "a key or tag is empty or too long");
+      }
     } catch (Unreachable | Unauthenticated error) {
       throw error;
     } catch (Unavailable error) {
       backlog.hold(names, sentIn);
       return;
     } catch (InvalidRequest error) {
-      int half = names.size() / 2;
-      if (half > 0) {
-        // One bad name refuses the whole request, and must not take the others with it.
-        sendPart(link, names.subList(0, half), sentIn, deadline);
-        sendPart(link, names.subList(half, names.size()), sentIn, deadline);
+      if (names.size() > 1 && error.code == Status.Code.INVALID_ARGUMENT) {
+        // A 0.2.0 sidecar refuses them all for one bad name.
+        names.forEach(name -> sendPart(link, List.of(name), sentIn, context));
         return;
       }
-      LOG.log(WARNING, "a kept invalidation was refused: {0}", error.getMessage());
+      backlog.noteLost(namespace, names.size(), error.getMessage());
     }
     backlog.settle(names, sentIn);
   }
 
-  private static String call(Link link, List<Name> names, boolean waits, Deadline deadline) {
-    var request = Name.requestOf(names).setWaitForFleet(waits).build();
+  private static InvalidateResponse call(
+      Link link, InvalidateRequest request, CallContext context) {
     return link.call(
-            Link.Kind.IN_ANY_ORDER,
-            deadline,
-            connection -> {
-              Names.checkFits(names.get(0).text(), connection.limits);
-              return connection.call(CacheServiceGrpc.getInvalidateMethod(), request, deadline);
-            })
-        .getConsistencyToken();
+        Link.Kind.IN_ANY_ORDER,
+        context,
+        connection -> {
+          if (request.getSerializedSize() > connection.limits.getMaxMessageBytes()) {
+            throw new InvalidRequest("a key or tag is past limits.max_message_bytes");
+          }
+          return connection.call(CacheServiceGrpc.getInvalidateMethod(), request, context);
+        });
   }
 
   synchronized void startThread(Target target) {
@@ -181,7 +188,10 @@ final class Resender {
     try {
       Runtime.getRuntime().addShutdownHook(atExit);
     } catch (IllegalStateException error) {
-      LOG.log(WARNING, "the JVM is exiting, so a kept invalidation may be lost");
+      LOG.log(
+          WARNING,
+          "the JVM is exiting, so kept invalidations in {0} may be lost",
+          backlog.namespacesWithUnsent());
     }
     var thread = new Thread(() -> run(target, atExit), "pannier-resender");
     thread.setDaemon(true);
@@ -220,10 +230,11 @@ final class Resender {
     try (var link = new Link(target, this, LAST_TRY, LAST_TRY)) {
       tryOnceMore(link);
     }
-    if (backlog.hasUnsent()) {
+    for (String namespace : backlog.namespacesWithUnsent()) {
       // The logging system may have shut down already.
-      System.err.println(
-          "pannier: exiting with invalidations that " + target.address + " never got");
+      System.err.printf(
+          "pannier: invalidations in %s are lost at exit, since %s never got them%n",
+          namespace, target.address);
     }
   }
 }

@@ -1,15 +1,17 @@
 package io.pannier;
 
 import io.pannier.v1.CacheRecord;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
 import java.util.Objects;
-import java.util.function.Supplier;
 import java.util.stream.Stream;
 
 /**
  * One call of a loader on this thread.
  *
- * <p>A loader that asks for the key which it is loading would wait for itself. The inner loader
- * runs uncached instead, and its tags and TTL hold for the outer value.
+ * <p>A loader that asks for a key which it is loading would wait for itself. The inner loader runs
+ * uncached instead, and its tags and TTL hold for the outer value.
  */
 final class RunningLoad implements AutoCloseable {
   /** Wrappers re-enter a key once or twice. Past this depth it is a cycle. */
@@ -17,37 +19,35 @@ final class RunningLoad implements AutoCloseable {
 
   private static final ThreadLocal<RunningLoad> INNERMOST = new ThreadLocal<>();
 
-  /** The tags and TTL of the value. */
-  final CacheRecord.Builder terms;
-
-  private final Key key;
+  private final String namespace;
+  private final Map<String, CacheRecord.Builder> terms = new HashMap<>();
   private final RunningLoad outer = INNERMOST.get();
 
-  private RunningLoad(Key key, WriteOptions options) {
-    this.key = key;
-    terms = options.toRecord();
+  private RunningLoad(String namespace) {
+    this.namespace = namespace;
   }
 
-  static boolean isLoading(Key key) {
-    return loadsOf(key).findAny().isPresent();
+  static boolean isLoading(String namespace, String key) {
+    return INNERMOST.get() != null && termsOfLoads(namespace, key).findAny().isPresent();
   }
 
-  static RunningLoad enter(Key key, WriteOptions options) {
-    if (loadsOf(key).count() > MAX_DEPTH) {
-      throw new PannierException.InvalidRequest(
-          "the loader of \"" + key.text() + "\" in " + key.namespace() + " keeps asking for it");
+  static RunningLoad enter(String namespace, List<String> keys, WriteOptions options) {
+    var load = new RunningLoad(namespace);
+    for (String key : keys) {
+      if (termsOfLoads(namespace, key).count() > MAX_DEPTH) {
+        throw new PannierException.InvalidRequest(
+            "the loader of \"" + key + "\" in " + namespace + " keeps asking for it");
+      }
+      load.terms.put(key, options.toRecord());
+      termsOfLoads(namespace, key).forEach(outer -> adopt(outer, load.termsOf(key)));
     }
-    var load = new RunningLoad(key, options);
-    loadsOf(key).forEach(outer -> outer.adopt(load.terms));
     INNERMOST.set(load);
     return load;
   }
 
-  /** Calls a loader that gives a future. Only the call counts as the load, not the wait. */
-  static <R> R call(Key key, WriteOptions options, Supplier<R> loader) {
-    try (var unused = enter(key, options)) {
-      return loader.get();
-    }
+  /** Returns the tags and TTL of a key's value. */
+  CacheRecord.Builder termsOf(String key) {
+    return terms.get(key);
   }
 
   @Override
@@ -55,17 +55,19 @@ final class RunningLoad implements AutoCloseable {
     INNERMOST.set(outer);
   }
 
-  private static Stream<RunningLoad> loadsOf(Key key) {
+  private static Stream<CacheRecord.Builder> termsOfLoads(String namespace, String key) {
     return Stream.iterate(INNERMOST.get(), Objects::nonNull, load -> load.outer)
-        .filter(load -> load.key.equals(key));
+        .filter(load -> load.namespace.equals(namespace))
+        .map(load -> load.termsOf(key))
+        .filter(Objects::nonNull);
   }
 
-  private void adopt(CacheRecord.Builder inner) {
+  private static void adopt(CacheRecord.Builder outer, CacheRecord.Builder inner) {
     inner.getTagsList().stream()
-        .filter(tag -> !terms.getTagsList().contains(tag))
-        .forEach(terms::addTags);
-    if (inner.getTtlMs() > 0 && (terms.getTtlMs() == 0 || inner.getTtlMs() < terms.getTtlMs())) {
-      terms.setTtlMs(inner.getTtlMs());
+        .filter(tag -> !outer.getTagsList().contains(tag))
+        .forEach(outer::addTags);
+    if (inner.getTtlMs() > 0 && (outer.getTtlMs() == 0 || inner.getTtlMs() < outer.getTtlMs())) {
+      outer.setTtlMs(inner.getTtlMs()).setNoExpiry(false);
     }
   }
 }

@@ -5,11 +5,10 @@ import static java.lang.System.Logger.Level.WARNING;
 import static java.util.concurrent.CompletableFuture.completedFuture;
 
 import com.google.protobuf.ByteString;
-import com.google.protobuf.Message;
-import io.grpc.Deadline;
 import io.grpc.MethodDescriptor;
 import io.pannier.Backlog.Name;
 import io.pannier.Backlog.Scope;
+import io.pannier.PannierException.CodecFailure;
 import io.pannier.PannierException.DeadlineExceeded;
 import io.pannier.PannierException.InvalidRequest;
 import io.pannier.PannierException.LimitExceeded;
@@ -20,18 +19,20 @@ import io.pannier.v1.CacheRecord;
 import io.pannier.v1.CacheServiceGrpc;
 import io.pannier.v1.DeleteRequest;
 import io.pannier.v1.DeleteResponse;
-import io.pannier.v1.FillRequest;
 import io.pannier.v1.GetRequest;
 import io.pannier.v1.GetResponse;
 import io.pannier.v1.SetRequest;
+import io.pannier.v1.WhenLoading;
 import java.util.List;
 import java.util.Map;
-import java.util.Optional;
+import java.util.Set;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.function.BooleanSupplier;
 import java.util.function.Function;
 import java.util.function.Supplier;
+import java.util.stream.Stream;
 
 /**
  * One cache of a framework's adapter, whose keys behave as plain Redis keys do.
@@ -67,8 +68,9 @@ public final class StandIn<T> {
    * @param value null for a miss
    * @param asOf for the {@link #fill} after a miss; 0 if the miss is unsure
    * @param missedAt for the {@link #put} or {@link #putIfAbsent} after a miss; 0 if it is unsure
+   * @param undecodable the CRCs of the values that were passed over, for the {@link #fill}
    */
-  public record Read<T>(T value, long asOf, long missedAt) {}
+  public record Read<T>(T value, long asOf, long missedAt, List<Integer> undecodable) {}
 
   StandIn(
       Namespace<T> namespace,
@@ -92,30 +94,81 @@ public final class StandIn<T> {
     return namespace;
   }
 
-  /** Returns the key's value if the near cache has it, and otherwise null. It never blocks. */
+  /** Returns the key's value if the near cache has one that decodes, or null. It never blocks. */
   public T peek(String key) {
-    GetResponse copy = earlierWrites(key).isDone() ? near.hit(keyOf(key)) : null;
-    return copy == null ? null : readOf(copy).value;
+    GetResponse copy = earlierWrites(key).isDone() ? near.hit(namespace.keyOf(key)) : null;
+    try {
+      return copy == null ? null : readOf(key, copy, List.of()).value;
+    } catch (CodecFailure error) {
+      return null;
+    }
   }
 
-  /** Asks the sidecar for a key. */
-  public Read<T> read(String key) {
+  /**
+   * Asks the sidecar for a key.
+   *
+   * @param willFill whether the caller fills a miss. If so, a value that does not decode is one
+   */
+  public Read<T> read(String key, BooleanSupplier willFill) {
     earlierWrites(key).join();
+    CallContext context = link.fallbackContext();
+    GetResponse reply;
     try {
-      return answer(reads.one(keyOf(key), GetRequest.newBuilder(), link.deadline()));
-    } catch (Unavailable | DeadlineExceeded | LimitExceeded error) {
-      return unsureMiss(error);
+      reply = reads.one(namespace.keyOf(key), GetRequest.newBuilder(), context);
+    } catch (PannierException error) {
+      return missAfter(error);
+    }
+    try {
+      return answer(key, reply, List.of());
+    } catch (CodecFailure error) {
+      if (!willFill.getAsBoolean()) {
+        throw error;
+      }
+      return Waits.join(readPast(key, reply, error, List.of(), context));
     }
   }
 
   /** Like {@link #read}, but returns at once. */
-  public CompletableFuture<Read<T>> readLater(String key) {
-    Deadline deadline = link.deadline();
-    CompletableFuture<GetResponse> reply =
-        earlierWrites(key)
-            .thenCompose(unused -> reads.oneLater(keyOf(key), GetRequest.newBuilder(), deadline));
-    return onFailure(
-        handedOver(reply).thenApply(this::answer), error -> completedFuture(unsureMiss(error)));
+  public CompletableFuture<Read<T>> readLater(String key, boolean willFill) {
+    CallContext context = link.fallbackContext();
+    return earlierWrites(key).thenCompose(unused -> ask(key, List.of(), willFill, context));
+  }
+
+  /** Asks for a key, passing over the values that have these CRCs. */
+  private CompletableFuture<Read<T>> ask(
+      String key, List<Integer> undecodable, boolean willFill, CallContext context) {
+    var options = GetRequest.newBuilder().addAllUndecodable(undecodable);
+    return Waits.recover(
+        handedOver(reads.oneLater(namespace.keyOf(key), options, context))
+            .thenCompose(
+                reply -> {
+                  try {
+                    return completedFuture(answer(key, reply, undecodable));
+                  } catch (CodecFailure error) {
+                    if (!willFill) {
+                      throw error;
+                    }
+                    return readPast(key, reply, error, undecodable, context);
+                  }
+                }),
+        PannierException.class,
+        error -> completedFuture(missAfter(error)));
+  }
+
+  /** Asks again after a reply that does not decode, for a miss or for the caller's own shape. */
+  private CompletableFuture<Read<T>> readPast(
+      String key, GetResponse reply, CodecFailure error, List<Integer> named, CallContext context) {
+    namespace.warnOfUndecodable(error);
+    if (named.size() == Wanted.MAX_UNDECODABLE) {
+      return completedFuture(new Read<>(null, 0, 0, List.of()));
+    }
+    int crc = Wanted.crcOf(reply.getValue());
+    if (named.contains(crc) && Set.copyOf(named).size() == named.size()) {
+      // A 0.2.0 sidecar ignores the CRCs, so the copy is invalidated, once, before the next read.
+      link.resender.keep(link, List.of(new Name(namespace.name, Scope.KEY, key, true)));
+    }
+    List<Integer> all = Stream.concat(named.stream(), Stream.of(crc)).toList();
+    return ask(key, all, /* willFill= */ true, context);
   }
 
   /** Returns the key's value. On a miss, one caller in the whole fleet runs its loader. */
@@ -134,40 +187,68 @@ public final class StandIn<T> {
         throw error;
       }
       warnOfReads(error);
+      link.counts.loads.increment();
       return loader.get();
     }
   }
 
   /** Like {@link #getOrLoad}, but returns at once. The loader is called on another thread. */
   public CompletableFuture<T> getOrLoadLater(String key, Supplier<CompletableFuture<T>> loader) {
-    if (link.target.isOff || RunningLoad.isLoading(keyOf(key))) {
-      return RunningLoad.call(keyOf(key), optionsOfKey.apply(key), loader);
+    var wanted = new Wanted<>(namespace, optionsOfKey.apply(key));
+    wanted.add(key, null);
+    if (!wanted.hasPending()) {
+      return loads.call(wanted, key, loader);
     }
+    CallContext caller = link.fallbackContext();
     Supplier<CompletableFuture<ByteString>> encoding =
         () -> loader.get().thenApply(namespace::encode);
-    CompletableFuture<Optional<ByteString>> loaded =
-        earlierWrites(key)
-            .thenCompose(
-                unused -> loads.obtainLater(keyOf(key), optionsOfKey.apply(key), encoding));
-    return handedOver(loaded).thenApply(value -> namespace.decode(value).orElse(null));
+    CompletableFuture<Void> obtained =
+        earlierWrites(key).thenCompose(unused -> loads.obtainLater(wanted, key, caller, encoding));
+    return handedOver(obtained).thenApply(unused -> wanted.valueOf(key));
   }
 
   /** Stores a copy after a miss, unless the key has changed since. */
-  public void fill(String key, T value, long asOf, boolean waits) {
-    if (asOf == 0) {
+  public void fill(String key, T value, Read<T> miss, boolean waits) {
+    if (miss.asOf == 0) {
       return;
     }
-    SetRequest request = setOf(key).setRecord(recordOf(key, value)).setAsOf(asOf).build();
+    SetRequest request = setOf(key).setRecord(recordOf(key, value)).setAsOf(miss.asOf).build();
     write(
         nameOf(key),
         waits,
-        deadline ->
+        context ->
             onFailure(
-                set(request, deadline),
+                miss.undecodable.isEmpty()
+                    ? set(request, context)
+                    : replace(request, miss.undecodable, context),
                 error -> {
                   warnNotStored(error);
                   return DONE;
                 }));
+  }
+
+  /**
+   * Stores a copy over one that does not decode. It takes a lease for that, since only then does
+   * the sidecar keep the old shape for the release that reads it.
+   */
+  private CompletableFuture<Void> replace(
+      SetRequest set, List<Integer> undecodable, CallContext context) {
+    var options =
+        GetRequest.newBuilder()
+            .setWantLease(true)
+            .setWhenLoading(WhenLoading.WHEN_LOADING_RETURN)
+            .addAllUndecodable(undecodable);
+    return reads
+        .oneLater(namespace.keyOf(set.getKey()), options, context)
+        .thenCompose(
+            reply -> {
+              if (reply.getLease().isEmpty()) {
+                return DONE;
+              }
+              var leases = new Leases(link, namespace.name, Map.of(set.getKey(), reply));
+              leases.fill(set);
+              return leases.end(context);
+            });
   }
 
   /** Stores an original. If the key was deleted after {@code missedAt}, it is left absent. */
@@ -181,13 +262,13 @@ public final class StandIn<T> {
         nameOf(key),
         waits,
         /* isRetriedBySidecar= */ false,
-        deadline ->
+        context ->
             Waits.recover(
-                set(request, deadline),
+                set(request, context),
                 LimitExceeded.class,
                 error -> {
                   warnNotStored(error);
-                  return set(removal, deadline);
+                  return set(removal, context);
                 }));
   }
 
@@ -208,25 +289,25 @@ public final class StandIn<T> {
     if (link.target.isOff) {
       return null;
     }
-    Deadline deadline = link.deadline();
+    CallContext context = link.context();
     earlierWrites(key).join();
     try {
       // The value that refused the Add may expire before it is read.
-      while (!add(request, deadline)) {
-        T present = read(key).value;
+      while (!add(request, context)) {
+        T present = read(key, () -> false).value;
         if (present != null || missedAt != 0) {
           return present != null ? present : value;
         }
       }
       return null;
     } catch (LimitExceeded error) {
-      var maxBytes = link.connection(deadline).limits.getMaxValueBytesMap();
-      if (request.getRecord().getValue().size()
-          <= maxBytes.getOrDefault(namespace.name, Long.MAX_VALUE)) {
+      if (!error.isOfSize) {
         throw error;
       }
       warnNotStored(error);
-      return readOf(reads.one(keyOf(key), GetRequest.newBuilder(), deadline)).value;
+      return readOf(
+              key, reads.one(namespace.keyOf(key), GetRequest.newBuilder(), context), List.of())
+          .value;
     }
   }
 
@@ -243,8 +324,8 @@ public final class StandIn<T> {
         nameOf(key),
         /* waits= */ true,
         /* isRetriedBySidecar= */ false,
-        deadline ->
-            send(CacheServiceGrpc.getDeleteMethod(), request, Link.Kind.AT_MOST_ONCE, deadline)
+        context ->
+            send(CacheServiceGrpc.getDeleteMethod(), request, Link.Kind.AT_MOST_ONCE, context)
                 .thenApply(DeleteResponse::getExisted)
                 .thenAccept(existed::set));
     return existed.get();
@@ -267,7 +348,7 @@ public final class StandIn<T> {
         name,
         waits,
         /* isRetriedBySidecar= */ true,
-        deadline -> send(method, request, Link.Kind.IN_ANY_ORDER, deadline).thenRun(() -> {}));
+        context -> send(method, request, Link.Kind.IN_ANY_ORDER, context).thenRun(() -> {}));
   }
 
   /** Makes a write that must end the old value. If it fails, an invalidation is kept instead. */
@@ -275,24 +356,21 @@ public final class StandIn<T> {
       Name name,
       boolean waits,
       boolean isRetriedBySidecar,
-      Function<Deadline, CompletableFuture<Void>> call) {
+      Function<CallContext, CompletableFuture<Void>> call) {
     Backlog backlog = link.resender.backlog;
     if (!waits && !backlog.hasRoom(name)) {
+      backlog.noteLost(namespace.name, 1, NO_ROOM);
       throw new Unavailable("a change in " + namespace.name + " cannot be sent; " + NO_ROOM);
     }
-    link.resender.localLoads.forget(
-        namespace.name,
-        name.scope() == Scope.TAG
-            ? Invalidation.ofTags(name.text())
-            : Invalidation.ofKeys(name.text()));
+    link.resender.localLoads.forget(List.of(name));
     write(
         name,
         waits,
-        deadline -> {
+        context -> {
           long sentIn = backlog.epoch();
           return onFailure(
               // An invalidation that is still kept would end this later value.
-              call.apply(deadline).thenRun(() -> backlog.settle(List.of(name), sentIn)),
+              call.apply(context).thenRun(() -> backlog.settle(List.of(name), sentIn)),
               error -> {
                 boolean isAnswer = error instanceof Unavailable && !(error instanceof Unreachable);
                 keep(name, isRetriedBySidecar && isAnswer, sentIn, error);
@@ -303,6 +381,7 @@ public final class StandIn<T> {
 
   private void keep(Name name, boolean isHeld, long sentIn, PannierException error) {
     if (!link.resender.backlog.addIfRoom(name, isHeld, sentIn)) {
+      link.resender.backlog.noteLost(namespace.name, 1, NO_ROOM);
       throw error.withNote(NO_ROOM);
     }
     jobEnd.noteKept(namespace.name);
@@ -315,13 +394,14 @@ public final class StandIn<T> {
   }
 
   /** Makes a call after the earlier writes that it could overtake. */
-  private void write(Name name, boolean waits, Function<Deadline, CompletableFuture<Void>> call) {
+  private void write(
+      Name name, boolean waits, Function<CallContext, CompletableFuture<Void>> call) {
     if (link.target.isOff) {
       return;
     }
-    Deadline deadline = link.deadline();
+    CallContext context = link.fallbackContext();
     if (waits) {
-      Waits.join(earlierWrites(name).thenCompose(unused -> call.apply(deadline)));
+      Waits.join(earlierWrites(name).thenCompose(unused -> call.apply(context)));
       return;
     }
     var ended = new CompletableFuture<Void>();
@@ -329,7 +409,7 @@ public final class StandIn<T> {
     var unused =
         takeTurn(name, ended)
             // On the event loop, a long line of writes that fail at once needs no deep stack.
-            .thenComposeAsync(earlier -> call.apply(deadline), link.loop)
+            .thenComposeAsync(earlier -> call.apply(context), link.loop)
             .whenComplete(
                 (result, error) -> {
                   if (error != null) {
@@ -364,58 +444,74 @@ public final class StandIn<T> {
     return ofKey == null ? lastClear : CompletableFuture.allOf(lastClear, ofKey);
   }
 
-  private boolean add(AddRequest request, Deadline deadline) {
+  private boolean add(AddRequest request, CallContext context) {
     Backlog backlog = link.resender.backlog;
     long sentIn = backlog.epoch();
     var method = CacheServiceGrpc.getAddMethod();
-    boolean isAdded = Waits.join(store(method, request.getKey(), request, deadline)).getAdded();
+    boolean isAdded =
+        link.counts
+            .countingErrors(
+                () ->
+                    Waits.join(
+                        store(method, request.getKey(), request.getRecord(), request, context)))
+            .getAdded();
     if (isAdded) {
       backlog.settle(List.of(nameOf(request.getKey())), sentIn);
     }
     return isAdded;
   }
 
-  private CompletableFuture<Void> set(SetRequest request, Deadline deadline) {
-    return store(CacheServiceGrpc.getSetMethod(), request.getKey(), request, deadline)
+  private CompletableFuture<Void> set(SetRequest request, CallContext context) {
+    return store(
+            CacheServiceGrpc.getSetMethod(),
+            request.getKey(),
+            request.getRecord(),
+            request,
+            context)
         .thenRun(() -> {});
   }
 
-  /** Sends a value. One that fits no message is only reported, for the metrics and inspect. */
-  private <Q extends Message, R> CompletableFuture<R> store(
-      MethodDescriptor<Q, R> method, String key, Q request, Deadline deadline) {
+  /** Sends a value. One that is too large is only reported. */
+  private <Q, R> CompletableFuture<R> store(
+      MethodDescriptor<Q, R> method,
+      String text,
+      CacheRecord record,
+      Q request,
+      CallContext context) {
+    var key = new Key(namespace.name, text);
     return link.callLater(
         Link.Kind.AT_MOST_ONCE,
-        deadline,
+        context,
         connection -> {
-          if (request.getSerializedSize() <= connection.limits.getMaxMessageBytes()) {
-            return connection.call(method, request, deadline);
+          if (!TooLarge.isPastLimit(key, record, connection.limits)) {
+            return connection.call(method, request, context);
           }
-          var report = FillRequest.newBuilder().setNamespace(namespace.name).setKey(key);
           return connection
-              .call(
-                  CacheServiceGrpc.getFillMethod(),
-                  report.setFailure(Loads.TOO_LARGE).build(),
-                  deadline)
+              .call(CacheServiceGrpc.getFillMethod(), TooLarge.reportOf(key, record), context)
               .thenCompose(
-                  unused -> CompletableFuture.failedFuture(PannierException.of(Loads.TOO_LARGE)));
+                  unused ->
+                      CompletableFuture.failedFuture(
+                          link.tooLarge.count(key, record, connection.limits)));
         });
   }
 
   private <Q, R> CompletableFuture<R> send(
-      MethodDescriptor<Q, R> method, Q request, Link.Kind kind, Deadline deadline) {
-    return link.callLater(kind, deadline, connection -> connection.call(method, request, deadline));
+      MethodDescriptor<Q, R> method, Q request, Link.Kind kind, CallContext context) {
+    return link.callLater(kind, context, connection -> connection.call(method, request, context));
   }
 
   /** Handles an outage or a limit. A mistake, such as an unknown namespace, reaches the caller. */
-  private static <R> CompletableFuture<R> onFailure(
+  private <R> CompletableFuture<R> onFailure(
       CompletableFuture<R> call, Function<PannierException, CompletableFuture<R>> handler) {
     return Waits.recover(
         call,
         PannierException.class,
-        error ->
-            error instanceof InvalidRequest || error instanceof PannierException.CodecFailure
-                ? CompletableFuture.failedFuture(error)
-                : handler.apply(error));
+        error -> {
+          link.counts.errors.increment();
+          return error instanceof InvalidRequest
+              ? CompletableFuture.failedFuture(error)
+              : handler.apply(error);
+        });
   }
 
   /** Keeps what follows a future off the event loop, and off the threads of other requests. */
@@ -423,19 +519,29 @@ public final class StandIn<T> {
     return future.whenCompleteAsync((result, error) -> {}, Threads.CALLBACKS);
   }
 
-  private Read<T> answer(GetResponse reply) {
+  private Read<T> answer(String key, GetResponse reply, List<Integer> undecodable) {
     hasWarnedOfReads.set(false);
-    return readOf(reply);
+    return readOf(key, reply, undecodable);
   }
 
-  private Read<T> readOf(GetResponse reply) {
-    T value = namespace.decode(Loads.valueOf(reply)).orElse(null);
-    return new Read<>(value, reply.getUnsure() ? 0 : reply.getAsOf(), reply.getMissedAt());
+  private Read<T> readOf(String key, GetResponse reply, List<Integer> undecodable) {
+    T value = namespace.valueOf(key, reply).orElse(null);
+    return new Read<>(
+        value, reply.getUnsure() ? 0 : reply.getAsOf(), reply.getMissedAt(), undecodable);
   }
 
-  private Read<T> unsureMiss(PannierException error) {
+  /** Takes a failed read for an unsure miss, unless the fault is the caller's. */
+  private Read<T> missAfter(PannierException error) {
+    if (error instanceof CodecFailure) {
+      throw error;
+    }
+    link.counts.errors.increment();
+    if (error instanceof InvalidRequest) {
+      throw error;
+    }
+    link.counts.fallbacks.increment();
     warnOfReads(error);
-    return new Read<>(null, 0, 0);
+    return new Read<>(null, 0, 0, List.of());
   }
 
   private void warnOfReads(PannierException error) {
@@ -445,7 +551,11 @@ public final class StandIn<T> {
   }
 
   private void warnNotStored(PannierException error) {
-    LOG.log(WARNING, "a value in {0} was not stored: {1}", namespace.name, error.getMessage());
+    if (error.isOfSize) {
+      link.tooLarge.warn(namespace.name, error);
+    } else {
+      LOG.log(WARNING, "a value in {0} was not stored: {1}", namespace.name, error.getMessage());
+    }
   }
 
   private SetRequest.Builder setOf(String key) {
@@ -454,10 +564,6 @@ public final class StandIn<T> {
 
   private CacheRecord.Builder recordOf(String key, T value) {
     return optionsOfKey.apply(key).toRecord().setValue(namespace.encode(value));
-  }
-
-  private Key keyOf(String text) {
-    return new Key(namespace.name, text);
   }
 
   private Name nameOf(String key) {

@@ -28,6 +28,8 @@ final class Waits {
       throw causeOf(error);
     } catch (TimeoutException error) {
       return giveUp(future, late());
+    } catch (CancellationException byProbe) {
+      throw late();
     } catch (InterruptedException error) {
       return giveUp(future, cancellation());
     }

@@ -23,6 +23,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import java.util.concurrent.CancellationException;
+import java.util.concurrent.FutureTask;
 import org.junit.jupiter.api.AutoClose;
 import org.junit.jupiter.api.Test;
 
@@ -56,12 +57,69 @@ class CallsIT {
   }
 
   @Test
+  void aReplacedValueLeavesNoNearCopy() {
+    bytes.set(key, new byte[] {-1});
+    World.eventually(() -> bytes.get(key).isPresent() && client.stats().nearHits() > 0);
+    assertEquals(Optional.of("loaded"), texts.getOrLoad(key, same -> "loaded"));
+    assertEquals(Optional.of("loaded"), texts.get(key));
+  }
+
+  @Test
+  void withNoSidecarACallerDoesNotTakeALoadOfAnotherCodec() throws Exception {
+    try (var cutOff = new World.Absent().client()) {
+      var other =
+          new FutureTask<>(
+              () -> cutOff.namespace("default", Codec.text()).getOrLoad(key, same -> "own"));
+      var waiter = new Thread(other);
+      cutOff
+          .namespace("default")
+          .getOrLoad(
+              key,
+              same -> {
+                waiter.start();
+                World.eventually(
+                    () ->
+                        cutOff.stats().fallbacks() == 2
+                            && waiter.getState() == Thread.State.TIMED_WAITING);
+                return new byte[] {-1};
+              });
+      assertEquals(Optional.of("own"), other.get());
+    }
+  }
+
+  @Test
+  void aBatchLoaderMayAskForItsOwnKeys() {
+    Map<String, String> found =
+        texts.getOrLoadMany(
+            List.of(key, key + 2),
+            keys ->
+                Map.of(
+                    key,
+                    texts.getOrLoad(key, WriteOptions.tagged(key), same -> "inner").orElseThrow()));
+    assertEquals(Map.of(key, "inner"), found);
+    texts.invalidate(Invalidation.ofTags(key));
+    assertEquals(Optional.empty(), texts.get(key));
+  }
+
+  @Test
+  void anOptionThatDoesNotApplyIsRefused() {
+    var original = WriteOptions.DEFAULT.withAuthoritative(true);
+    assertThrows(InvalidRequest.class, () -> texts.getOrLoad(key, original, same -> ""));
+    var readers = WriteOptions.DEFAULT.withAsOf(1);
+    assertThrows(InvalidRequest.class, () -> texts.add(key, "", readers));
+    assertThrows(InvalidRequest.class, () -> texts.set(key, "", readers, texts.moment()));
+  }
+
+  @Test
   void changingAReturnedArrayChangesNoCopy() {
-    bytes.set(key, new byte[] {1});
-    for (int read = 0; read < 3; read++) {
-      byte[] value = bytes.get(key).orElseThrow();
-      assertArrayEquals(new byte[] {1}, value);
-      value[0] = 2;
+    // A large value takes another way to its codec.
+    for (int size : new int[] {1, 100_000}) {
+      bytes.set(key + size, new byte[size]);
+      for (int read = 0; read < 3; read++) {
+        byte[] value = bytes.get(key + size).orElseThrow();
+        assertArrayEquals(new byte[size], value);
+        value[0] = 2;
+      }
     }
   }
 

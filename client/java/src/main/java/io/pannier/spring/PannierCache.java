@@ -9,6 +9,7 @@ import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.concurrent.atomic.AtomicReference;
+import java.util.concurrent.atomic.LongAdder;
 import java.util.function.Supplier;
 import org.springframework.cache.support.AbstractValueAdaptingCache;
 
@@ -26,11 +27,28 @@ final class PannierCache extends AbstractValueAdaptingCache {
    *
    * @param loading the method that is loading each key in this process, if it returned a future
    */
-  record Shared(String name, StandIn<Object> store, Misses misses, Map<String, String> loading) {}
+  record Shared(
+      String name,
+      StandIn<Object> store,
+      Misses misses,
+      Map<String, String> loading,
+      Counts counts) {}
+
+  /** What a cache has done, counted as RedisCache's statistics are. */
+  record Counts(LongAdder hits, LongAdder misses, LongAdder puts, LongAdder removals) {
+    Counts() {
+      this(new LongAdder(), new LongAdder(), new LongAdder(), new LongAdder());
+    }
+
+    void noteGet(boolean isHit) {
+      (isHit ? hits : misses).increment();
+    }
+  }
 
   /** The key is spelled at the miss, since the method may change its arguments. */
-  private record Miss(Object key, String text, long asOf) {}
+  private record Miss(Object key, String text, Read<Object> read) {}
 
+  final Counts counts;
   private final String name;
   private final StandIn<Object> store;
   private final Misses misses;
@@ -44,6 +62,7 @@ final class PannierCache extends AbstractValueAdaptingCache {
     store = shared.store;
     misses = shared.misses;
     loading = shared.loading;
+    counts = shared.counts;
   }
 
   @Override
@@ -62,14 +81,16 @@ final class PannierCache extends AbstractValueAdaptingCache {
     String text = use(key);
     Object near = store.peek(text);
     if (near != null) {
+      counts.noteGet(true);
       return near;
     }
-    Read<Object> read = store.read(text);
+    Read<Object> read = store.read(text, () -> isFirstUse && Caller.isAnnotation());
+    counts.noteGet(read.value() != null);
     if (read.value() != null) {
       return read.value();
     }
     if (isFirstUse && Caller.isAnnotation()) {
-      annotationsMiss.set(new Miss(key, text, read.asOf()));
+      annotationsMiss.set(new Miss(key, text, read));
       evictOnRollback(text, () -> read.asOf() != 0);
     } else {
       misses.remember(text, read.missedAt(), System.nanoTime());
@@ -83,6 +104,7 @@ final class PannierCache extends AbstractValueAdaptingCache {
     String text = use(key);
     Object near = store.peek(text);
     if (near != null) {
+      counts.noteGet(true);
       return completedFuture(toValueWrapper(near));
     }
     boolean isAnnotation = isFirstUse && Caller.isAnnotation();
@@ -90,11 +112,12 @@ final class PannierCache extends AbstractValueAdaptingCache {
     // After a quick answer, Spring runs the method on this thread, and so in its transaction.
     evictOnRollback(text, hasMissed::get);
     return store
-        .readLater(text)
+        .readLater(text, isAnnotation)
         .thenApply(
             read -> {
+              counts.noteGet(read.value() != null);
               if (isAnnotation && read.value() == null) {
-                annotationsMiss.set(new Miss(key, text, read.asOf()));
+                annotationsMiss.set(new Miss(key, text, read));
                 hasMissed.set(read.asOf() != 0);
               }
               return toValueWrapper(read.value());
@@ -104,17 +127,20 @@ final class PannierCache extends AbstractValueAdaptingCache {
   @Override
   public <T> T get(Object key, Callable<T> method) {
     String text = use(key);
-    return valueOf(
+    var hasRun = new AtomicBoolean();
+    Object stored =
         store.getOrLoad(
             text,
             () -> {
+              noteMiss(hasRun);
               evictOnRollback(text, () -> true);
               try {
                 return toStoreValue(method.call());
               } catch (Exception error) {
                 throw new ValueRetrievalException(key, method, error);
               }
-            }));
+            });
+    return loadedValueOf(stored, hasRun);
   }
 
   @Override
@@ -122,24 +148,28 @@ final class PannierCache extends AbstractValueAdaptingCache {
     String text = use(key);
     Object near = store.peek(text);
     if (near != null) {
+      counts.noteGet(true);
       return completedFuture(valueOf(near));
     }
     String caller = Caller.method();
     if (!loading.getOrDefault(text, caller).equals(caller)) {
       // The method that is loading may have called this one, on any thread, and wait for it.
+      counts.noteGet(false);
       return method.get();
     }
+    var hasRun = new AtomicBoolean();
     return store
         .getOrLoadLater(
             text,
             () -> {
+              noteMiss(hasRun);
               loading.put(text, caller);
               return completedFuture(null)
                   .thenCompose(unused -> method.get())
                   .whenComplete((value, error) -> loading.remove(text, caller))
                   .thenApply(this::toStoreValue);
             })
-        .thenApply(this::valueOf);
+        .thenApply(stored -> loadedValueOf(stored, hasRun));
   }
 
   @Override
@@ -147,28 +177,38 @@ final class PannierCache extends AbstractValueAdaptingCache {
     Miss miss = annotationsMiss.getAndSet(null);
     isUsed = true;
     if (miss != null && miss.key == key) {
-      store.fill(miss.text, toStoreValue(value), miss.asOf, Caller.mayBlock());
+      store.fill(miss.text, toStoreValue(value), miss.read, Caller.mayBlock());
     } else {
       String text = Keys.of(name, key);
       store.put(text, toStoreValue(value), misses.take(text, System.nanoTime()), Caller.mayBlock());
     }
+    counts.puts.increment();
   }
 
   @Override
   public ValueWrapper putIfAbsent(Object key, Object value) {
     long missedAt = misses.take(Keys.of(name, key), System.nanoTime());
-    return toValueWrapper(store.putIfAbsent(use(key), toStoreValue(value), missedAt));
+    Object present = store.putIfAbsent(use(key), toStoreValue(value), missedAt);
+    if (present == null) {
+      counts.puts.increment();
+    }
+    return toValueWrapper(present);
   }
 
   @Override
   public void evict(Object key) {
     store.evict(use(key), Caller.mayBlock());
+    counts.removals.increment();
   }
 
   @Override
   public boolean evictIfPresent(Object key) {
     // An annotation ignores the answer, so its event loop need not wait for one.
-    return Caller.isAnnotation() ? super.evictIfPresent(key) : store.evictIfPresent(use(key));
+    if (Caller.isAnnotation()) {
+      return super.evictIfPresent(key);
+    }
+    counts.removals.increment();
+    return store.evictIfPresent(use(key));
   }
 
   @Override
@@ -198,6 +238,18 @@ final class PannierCache extends AbstractValueAdaptingCache {
             store.evictCopy(text, Caller.mayBlock());
           }
         });
+  }
+
+  private void noteMiss(AtomicBoolean hasRun) {
+    hasRun.set(true);
+    counts.noteGet(false);
+  }
+
+  /** Ends a get that has a method. If that ran its result was put, and otherwise it was a hit. */
+  @SuppressWarnings("TypeParameterUnusedInFormals")
+  private <T> T loadedValueOf(Object stored, AtomicBoolean hasRun) {
+    (hasRun.get() ? counts.puts : counts.hits).increment();
+    return valueOf(stored);
   }
 
   @SuppressWarnings({"unchecked", "TypeParameterUnusedInFormals"})

@@ -4,7 +4,6 @@ import io.pannier.Codec;
 import io.pannier.PannierClient;
 import io.pannier.WriteOptions;
 import java.time.Duration;
-import java.time.temporal.ChronoUnit;
 import java.util.Collection;
 import java.util.Map;
 import java.util.Objects;
@@ -26,6 +25,9 @@ public final class PannierCacheManager implements CacheManager {
   private final String namespace;
   private final Map<String, Settings> ownSettings = new ConcurrentHashMap<>();
   private final Map<String, PannierCache.Shared> caches = new ConcurrentHashMap<>();
+
+  /** They outlast a change of settings, since a cache's meters hold them. */
+  private final Map<String, PannierCache.Counts> counts = new ConcurrentHashMap<>();
 
   private volatile Settings defaults =
       new Settings(null, serialization(ClassUtils.getDefaultClassLoader()));
@@ -52,6 +54,11 @@ public final class PannierCacheManager implements CacheManager {
     defaults = new Settings(ttl, Objects.requireNonNull(codec, "codec"));
     caches.replaceAll((name, unused) -> open(name));
     return this;
+  }
+
+  /** Like {@link #withDefaults(Duration, Codec)}, but the default codec stays. */
+  public PannierCacheManager withDefaults(Duration ttl) {
+    return withDefaults(ttl, defaults.codec);
   }
 
   /** Gives one cache a TTL of its own, in place of the default. Zero or less means none. */
@@ -86,13 +93,18 @@ public final class PannierCacheManager implements CacheManager {
     Codec<?> codec = settings.codec == null ? defaults.codec : settings.codec;
     boolean neverExpires =
         settings.ttl != null && (settings.ttl.isZero() || settings.ttl.isNegative());
-    Duration ttl = neverExpires ? ChronoUnit.FOREVER.getDuration() : settings.ttl;
+    Duration ttl = neverExpires ? WriteOptions.NO_EXPIRY : settings.ttl;
     var store =
         client.standIn(
             namespace,
             new NullableCodec(codec),
             key -> new WriteOptions(Keys.tagsOf(name, key), ttl));
-    return new PannierCache.Shared(name, store, new Misses(namespace), new ConcurrentHashMap<>());
+    return new PannierCache.Shared(
+        name,
+        store,
+        new Misses(namespace),
+        new ConcurrentHashMap<>(),
+        counts.computeIfAbsent(name, unused -> new PannierCache.Counts()));
   }
 
   /** The application's classes may be out of sight of this library's class loader. */

@@ -153,7 +153,7 @@ class ComparisonIT {
   }
 
   private Pod stockPod() throws Exception {
-    var builder = RedisCacheManager.builder(writerThatWaits());
+    var builder = RedisCacheManager.builder(writerThatWaits(redis));
     var defaults = RedisCacheConfiguration.defaultCacheConfig();
     TTLS.forEach((name, ttl) -> builder.withCacheConfiguration(name, defaults.entryTtl(ttl)));
     RedisCacheManager manager = builder.build();
@@ -162,7 +162,7 @@ class ComparisonIT {
   }
 
   /** From version 4, stock writes in the background unless it is told not to. */
-  private RedisCacheWriter writerThatWaits() throws Exception {
+  static RedisCacheWriter writerThatWaits(RedisConnectionFactory redis) throws Exception {
     var create =
         ReflectionUtils.findMethod(
             RedisCacheWriter.class, "create", RedisConnectionFactory.class, Consumer.class);

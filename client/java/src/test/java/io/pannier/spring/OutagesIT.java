@@ -92,6 +92,35 @@ class OutagesIT {
   }
 
   @Test
+  void aFutureThatWaitsForAnothersLoadRunsItsMethodWhenTheSidecarFreezes() throws Exception {
+    var isLoading = new CompletableFuture<Object>();
+    var loaded = new CompletableFuture<Object>();
+    var holder =
+        witness
+            .users
+            .findOnceMono(
+                id,
+                () -> {
+                  isLoading.complete(true);
+                  return Mono.fromFuture(loaded);
+                })
+            .toFuture();
+    isLoading.join();
+    try (var relay = new World.Relay();
+        var client = relay.client().timeout(Duration.ofMillis(300)).build()) {
+      eventually(() -> client.stats().connected());
+      Cache frozen = new PannierCacheManager(client, "spring").getCache("users");
+      var waiter = frozen.retrieve(id, () -> CompletableFuture.completedFuture("own"));
+      // Reads leave in order, so the waiter has been told to wait when this one is answered.
+      assertNull(frozen.retrieve(unique()).join());
+      relay.freeze();
+      assertEquals("own", waiter.join());
+    }
+    loaded.complete("holder's");
+    assertEquals("holder's", holder.join());
+  }
+
+  @Test
   void aFrozenSidecarCostsOnlyTheTimeout() throws Exception {
     seen.put(id, "old");
     try (var relay = new World.Relay();

@@ -267,7 +267,9 @@ class SpringIT {
     // The second fits no message.
     for (byte[] large : List.of(new byte[2 << 20], new byte[5 << 20])) {
       cache.put(id, "old");
+      long before = pod.client.stats().tooLarge();
       assertEquals("old", cache.putIfAbsent(id, large).get());
+      assertEquals(before + 1, pod.client.stats().tooLarge());
       users.save(id, large);
       assertNull(cache.putIfAbsent(id, large));
       assertNull(cache.get(id));
@@ -277,6 +279,26 @@ class SpringIT {
       assertNull(cache.get(id));
     }
     assertThrows(PannierException.CodecFailure.class, () -> users.save(id, new Object()));
+  }
+
+  @Test
+  void aCacheableReplacesAValueOfAnOlderClassAndTwoReleasesDoNotFight() throws Exception {
+    try (var client = PannierClient.create();
+        var newer =
+            new Pod(new PannierCacheManager(client, "spring").withDefaults(null, Codec.text()))) {
+      for (int way = 0; way < everyWay.size(); way++) {
+        String key = id + way;
+        users.find(key, () -> "old");
+        assertThrows(
+            PannierException.CodecFailure.class, () -> newer.manager.getCache("users").get(key));
+        loads.set(0);
+        for (int call = 0; call < 5; call++) {
+          assertEquals(
+              "new 1", newer.everyWay.get(way).find(key, () -> "new " + loads.incrementAndGet()));
+          assertEquals("old", everyWay.get(way).find(key, () -> "loaded again"), "way " + way);
+        }
+      }
+    }
   }
 
   @Test
