@@ -1,4 +1,6 @@
-# Two sidecars, one Redis and an origin that serves deploy/compose/origin. See docs/kubernetes.md.
+# For development. The host's programs find sidecar-a at 127.0.0.1:7420, the clients' default.
+# With it come a second sidecar, a Redis, an origin that serves deploy/compose/origin, and a Redis
+# client that goes through a sidecar. See docs/kubernetes.md.
 name: pannier
 
 x-locked-down: &locked-down
@@ -26,11 +28,24 @@ x-sidecar: &sidecar
 services:
   sidecar-a:
     <<: *sidecar
-    ports: ["127.0.0.1:7431:7421"]
+    # The API has no TLS and no token here, so publish it on the host's loopback only.
+    ports: ["127.0.0.1:7420:7420", "127.0.0.1:7431:7421"]
 
   sidecar-b:
     <<: *sidecar
-    ports: ["127.0.0.1:7432:7421"]
+    ports: ["127.0.0.1:7430:7420", "127.0.0.1:7432:7421"]
+
+  # It shares sidecar-a's loopback, as in a pod, so the Redis proxy is at 127.0.0.1:6379.
+  app:
+    <<: *locked-down
+    image: redis:7.4-alpine
+    user: redis
+    network_mode: service:sidecar-a
+    command: [redis-cli, -r, "-1", -i, "0.1", GET, "products:boots"]
+    init: true
+    logging: {driver: none}
+    depends_on:
+      sidecar-a: {condition: service_healthy}
 
   origin:
     <<: *pannier-image

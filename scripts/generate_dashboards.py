@@ -53,20 +53,15 @@ class View:
         """For events so rare that their rate a second would be a tiny fraction."""
         return self._aggregate("sum", f"round(increase({metric}{{{self.selector}}}[5m]))", ())
 
-    def near_hits(self, *labels: str) -> str:
-        # A sidecar of 0.1.0 has no such series, and adding nothing would give nothing.
-        near, l1 = (self.rate(f"cache_{tier}_hit_total", *labels) for tier in ("near", "l1"))
-        return f"({near} or 0 * {l1})"
-
     def reads(self, *labels: str) -> str:
-        hits, misses = (self.rate(f"cache_l1_{kind}_total", *labels) for kind in ("hit", "miss"))
-        return f"({self.near_hits(*labels)} + {hits} + {misses})"
+        kinds = "near_hit", "l1_hit", "l1_miss"
+        return f"({' + '.join(self.rate(f'cache_{kind}_total', *labels) for kind in kinds)})"
 
     def hits(self, *labels: str) -> str:
         """Reads that a near cache, L1 or Redis answered."""
         cached = f'cache_read_duration_seconds_count{{{self.selector}, tier=~"l1|l2"}}'
         in_sidecar = self._aggregate("sum", f"rate({cached}[$__rate_interval])", labels)
-        return f"({self.near_hits(*labels)} + {in_sidecar})"
+        return f"({self.rate('cache_near_hit_total', *labels)} + {in_sidecar})"
 
     def _aggregate(self, how: str, series: str, labels: tuple[str, ...]) -> str:
         if self.split == "region":

@@ -38,6 +38,8 @@ NOT_LIKE_THEIR_DEFAULTS: dict[str, Schema] = {
     "image.pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
     "resources": {"type": "object"},
     "memoryHeadroom": SIZE,
+    "job.l1Bytes": SIZE,
+    "job.resources": {"type": "object"},
     "securityContext": {"type": "object"},
     "env": NAMED,
     "volumes": NAMED,
@@ -60,8 +62,8 @@ NOT_LIKE_THEIR_DEFAULTS: dict[str, Schema] = {
 
 def render() -> dict[Path, str]:
     library = yaml.safe_load((LIBRARY / "values.yaml").read_text())
-    # Helm adds `global`, and a parent chart may turn a dependency off by `enabled`.
-    library |= {"global": {}, "enabled": True}
+    # Helm adds it.
+    library |= {"global": {}}
     installable = yaml.safe_load((INSTALLABLE / "values.yaml").read_text())
     installable |= library | {LIBRARY.name: {}}
     return {
@@ -97,8 +99,9 @@ def _like(default: object, path: str) -> Schema:
 def _settings_definitions() -> Schema:
     schema = Settings.model_json_schema(ref_template="#/definitions/{model}")
     definitions = schema.pop("$defs") | {"Settings": schema}
-    # The chart can fill it in.
-    definitions["RedisSettings"]["required"].remove("url")
+    # The chart can fill these in.
+    for name in ("RedisSettings", "RedisProxySettings"):
+        definitions[name]["required"].remove("url")
     return {name: _as_written(definition) for name, definition in definitions.items()}
 
 

@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
-# Puts helm, prometheus and promtool into build/tools/bin, unless they are there or on PATH already.
+# Puts helm, kustomize, prometheus and promtool into build/tools/bin, unless they are there or on PATH.
 # Debian's packages are unpacked, not installed, so that no Prometheus service is started.
+# With the argument `helm`, it installs only that.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 HELM_VERSION=4.2.0
+KUSTOMIZE_VERSION=5.8.1
 tools=$PWD/build/tools
 PATH=$tools/bin:$PATH
 
@@ -35,13 +37,15 @@ unpack() (
     done
 )
 
-install_helm() {
+# from_conda PROGRAM PACKAGE OLDEST_VERSION
+from_conda() {
+    local program=$1
     has micromamba && [[ $(uname -s) == Linux ]] ||
-        fail "Install Helm 3.14 or later with your package manager, such as" \
-            "'brew install helm' or 'snap install helm --classic', then run this again."
-    rm -rf "$tools/helm"
-    micromamba create --quiet --yes --prefix "$tools/helm" --platform linux-64 \
-        --channel conda-forge "kubernetes-helm=$HELM_VERSION"
+        fail "Install $program $3 or later with your package manager, such as" \
+            "'brew install $program', then run this again."
+    rm -rf "${tools:?}/$program"
+    micromamba create --quiet --yes --prefix "$tools/$program" --platform linux-64 \
+        --channel conda-forge "$2"
     # The linux-64 build is static, so on Arm it needs nothing but the emulator.
     local emulator=
     if [[ $(uname -m) != x86_64 ]]; then
@@ -51,9 +55,11 @@ install_helm() {
     fi
     mkdir -p "$tools/bin"
     printf '#!/usr/bin/env bash\nexec %s %q "$@"\n' "${emulator:+$(printf %q "$emulator")}" \
-        "$tools/helm/bin/helm" >"$tools/bin/helm"
-    chmod +x "$tools/bin/helm"
+        "$tools/$program/bin/$program" >"$tools/bin/$program"
+    chmod +x "$tools/bin/$program"
 }
 
+has helm || from_conda helm "kubernetes-helm=$HELM_VERSION" 3.14
+[[ ${1:-} != helm ]] || exit 0
+has kustomize || from_conda kustomize "kustomize=$KUSTOMIZE_VERSION" 5.4
 has prometheus && has promtool || unpack prometheus prometheus promtool
-has helm || install_helm

@@ -1,5 +1,11 @@
 image: shop:1.0
 replicas: 3
+# The application listens here, on 0.0.0.0, and the Service has the same port.
+port: 8000
+# A command to run before each install and upgrade, such as [python, manage.py, migrate].
+migrate: []
+# By name, such as reprice: {schedule: "0 3 * * *", command: [python, reprice.py]}.
+cronJobs: {}
 
 pannier:
   redis:

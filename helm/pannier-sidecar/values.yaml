@@ -1,3 +1,6 @@
+# `false` leaves the sidecar out, and gives the application `PANNIER_ADDRESS=off`.
+enabled: true
+
 # The sidecar's settings, as in pannier.yaml. They go into a ConfigMap, so write a secret as
 # ${VARIABLE} and set the variable in `env`.
 settings: {}
@@ -16,6 +19,20 @@ redis:
   # A whole URL, credentials included, in place of `url` and the two keys above.
   urlKey: ""
 
+# A port for the application's Redis clients, in front of its own Redis: see docs/redis-proxy.md.
+# `url` or `urlKey` turns it on, and it needs no `redis` above.
+redisProxy:
+  # The application's Redis and database. Its other settings go in `settings.redis_proxy`.
+  url: ""
+  # The application's own login. These are as under `redis`.
+  existingSecret: ""
+  passwordKey: password
+  usernameKey: ""
+  urlKey: ""
+  # The host:port that the application is given in place of the proxy's while `enabled` is false.
+  # The default is that of a plain redis:// `url`.
+  directAddress: ""
+
 postgres:
   # A Secret whose password is mounted as a file, for each `dsn` in `settings` that has neither
   # `password` nor `password_file` beside it.
@@ -24,7 +41,7 @@ postgres:
 
 image:
   repository: pannier
-  tag: 0.2.0
+  tag: 0.3.0
   # Wins over `tag`.
   digest: ""
   pullPolicy: IfNotPresent
@@ -38,7 +55,7 @@ native: auto
 # How long an ordinary container keeps serving after its pod is told to stop.
 stopDelaySeconds: 15
 
-# `small` has 24 MiB of L1 and tighter `settings.limits`, and takes 254Mi in place of 544Mi.
+# `small` has 24 MiB of L1 and tighter `settings.limits`, and takes 238Mi in place of 528Mi.
 # Whatever you set yourself wins over the profile.
 profile: default
 
@@ -49,6 +66,17 @@ resources:
     cpu: 100m
 # The part of that limit that is for calls in flight, and for commands run in the container.
 memoryHeadroom: 128Mi
+
+# The sidecar of a Job or CronJob. It has the `settings` above, but for what follows.
+job:
+  l1Bytes: 1MiB
+  # How long the pod stays after its work, if Redis is away and invalidations are still to be logged.
+  waitSeconds: 120
+  # In place of `resources`. Unless set here, the memory limit follows `l1Bytes`.
+  resources:
+    requests:
+      cpu: 50m
+      memory: 96Mi
 
 # Runs as user 65532, whoever the pod runs as. Turn it off where the cluster assigns users.
 fixedUser: true

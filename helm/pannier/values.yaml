@@ -1,5 +1,5 @@
 # Every value of the library chart, ../pannier-sidecar/values.yaml, can also be set at this level:
-# image, resources, env and so on. These three are the ones that most fleets need.
+# image, resources, env and so on. These four are the ones that most fleets need.
 
 # The sidecars' settings, as in pannier.yaml.
 settings: {}
@@ -8,6 +8,10 @@ standalone: false
 redis:
   url: ""
   # A Secret in this namespace that holds `password`.
+  existingSecret: ""
+# A port for the application's Redis clients, in front of its own Redis. It needs no `redis`.
+redisProxy:
+  url: ""
   existingSecret: ""
 
 # For the pods that this chart runs or injects, as a list of `name: SECRET`.

@@ -15,7 +15,7 @@ from tests.deploy.tools import containers_of
 from tests.support.waiting import eventually, free_port
 
 POD_IP = "127.0.0.1"
-FIXED_PORTS = ("7420", "7421", "8080")
+FIXED_PORTS = ("7420", "7421", "8080", "6379")
 
 
 class LocalPod:
@@ -26,17 +26,25 @@ class LocalPod:
         # A socket's path must be short.
         self._folder = Path(world.enter_context(tempfile.TemporaryDirectory()))
         self._local = {port: str(free_port()) for port in FIXED_PORTS} | (hosts or {})
-        self._volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+        self._volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"] or ()}
         for name, volume in self._volumes.items():
             (self._folder / name).mkdir()
             for item in volume.get("secret", {}).get("items", ()):
                 secret = self._secrets[volume["secret"]["secretName"]]
                 (self._folder / name / item["path"]).write_text(secret[item["key"]])
         for container in containers_of(pod).values():
-            for mount in container["volumeMounts"]:
+            for mount in container["volumeMounts"] or ():
                 self._local[mount["mountPath"]] = str(self._folder / mount["name"])
         self.containers = json.loads(self.localize(json.dumps(containers_of(pod))))
         self.update_config_maps(manifests)
+        for name, volume in self._volumes.items():
+            for item in volume.get("downwardAPI", {}).get("items", ()):
+                path = re.fullmatch(
+                    r"metadata\.annotations\['(.+)'\]", item["fieldRef"]["fieldPath"]
+                )
+                text = pod["metadata"]["annotations"][path[1]]
+                (self._folder / name / item["path"]).write_text(self.localize(text))
+        self._grace = pod["spec"].get("terminationGracePeriodSeconds", 30)
 
     def localize(self, text):
         names = "|".join(map(re.escape, sorted(self._local, key=len, reverse=True)))
@@ -56,7 +64,16 @@ class LocalPod:
             (folder / "..next").replace(folder / "..data")
 
     def environment(self, name):
-        variables = {each["name"]: self._value(each) for each in self.containers[name]["env"]}
+        container, variables = self.containers[name], {}
+        for source in container.get("envFrom", ()):
+            variables |= self._secrets[source["secretRef"]["name"]]
+        for each in container["env"]:
+            value = self._value(each)
+            if "value" in each:
+                value = re.sub(
+                    r"\$\((\w+)\)", lambda found: variables.get(found[1], found[0]), value
+                )
+            variables[each["name"]] = value
         programs = f"{Path(sys.executable).parent}:{os.defpath}"
         return variables | {"PATH": programs, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
 
@@ -78,6 +95,18 @@ class LocalPod:
 
         await eventually(has_started, within=60)
         return process
+
+    async def finish(self, name):
+        """Runs a container to its end, and returns its exit code."""
+        process = self.launch(name)
+        await eventually(lambda: process.poll() is not None, within=60)
+        return process.returncode
+
+    async def stop(self, process):
+        """Sends SIGTERM, and returns the exit code, which must come within the grace period."""
+        process.terminate()
+        await eventually(lambda: process.poll() is not None, within=self._grace)
+        return process.returncode
 
     async def passes(self, name, probe):
         container = self.containers[name]

@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 import yaml
 
 from tests.deploy.tools import EVERYTHING, render, succeed
@@ -15,7 +17,7 @@ def per_second(rate):
 
 
 def reads(rate):
-    return {
+    return near_hits(0) | {
         f"cache_l1_hit_total{{{LINKS}}}": per_second(rate / 2),
         f"cache_l1_miss_total{{{LINKS}}}": per_second(rate / 2),
     }
@@ -54,9 +56,39 @@ def on_two_pods(metric, value):
     return {f"{metric}{{{LINKS.replace('app-0', pod)}}}": steady(value) for pod in "ab"}
 
 
+def redis_memory(used, of):
+    return {
+        f"cache_redis_memory_bytes{{{POD}}}": steady(used),
+        f"cache_redis_max_memory_bytes{{{POD}}}": steady(of),
+    }
+
+
+def misses(percents, rate=100, pod="app-0", start=0):
+    """A pod's reads, of which each minute has its own percentage of misses."""
+    labels = LINKS.replace("app-0", pod)
+
+    def counter(shares):
+        totals = accumulate((share * rate * 0.6 for share in shares), initial=0)
+        return " ".join(["_"] * start + [f"{total:.1f}" for total in totals])
+
+    # Redis answers half of the rest.
+    half = [(100 - percent) / 2 for percent in percents]
+    return {
+        f"cache_near_hit_total{{{labels}}}": counter([0] * len(percents)),
+        f"cache_l1_hit_total{{{labels}}}": counter(half),
+        f"cache_l1_miss_total{{{labels}}}": counter(100 - share for share in half),
+        f'cache_read_duration_seconds_count{{{labels}, tier="l1"}}': counter(half),
+        f'cache_read_duration_seconds_count{{{labels}, tier="l2"}}': counter(half),
+        f'cache_read_duration_seconds_count{{{labels}, tier="miss"}}': counter(percents),
+    }
+
+
+HALVED = [10] * 10 + [55] * 20
+EVICTED = f"cache_redis_evicted_keys_total{{{POD}}}"
+FULL = f"cache_redis_full_total{{{LINKS}}}"
 BURST = "0+0x19 9000+0x10"
 REFUSED = f'cache_limit_refused_total{{{LINKS}, limit="max_flights"}}'
-DROPPED = f'cache_transport_shed_total{{{POD}, cause="stalled_reader"}}'
+DROPPED = f'cache_transport_shed_total{{{POD}, cause="stalled_client"}}'
 
 # Series of one sample a minute, and the one alert that fires after 25 minutes.
 CASES = {
@@ -70,6 +102,24 @@ CASES = {
         loads(110, of=1000) | near_hits(9000),
         "PannierOriginShareHigh",
     ),
+    "a hit rate that halves": (misses(HALVED), "PannierHitRateFell"),
+    "a hit rate that halves with new pods": (
+        misses([10] * 10) | misses([55] * 20, pod="app-1", start=10),
+        "PannierHitRateFell",
+    ),
+    "a hit rate that halves behind near hits": (misses(HALVED) | near_hits(9000), None),
+    "a hit rate that halves while nearly idle": (misses(HALVED, rate=0.5), None),
+    "a hit rate that dips": (misses([10] * 10 + [20] * 20), None),
+    "a hit rate that was always low": (misses([55] * 30), None),
+    "a cold start": (misses([10] * 14 + [90] * 3 + [10] * 13), None),
+    "Redis evicting": ({EVICTED: per_second(0.1)}, "PannierRedisEvicting"),
+    "Redis evicted long ago": ({EVICTED: steady(143)}, None),
+    "a failover to a Redis that once evicted": ({EVICTED: "0+0x21 9000+0x8"}, None),
+    "a full Redis": (redis_memory(91, of=100), "PannierRedisFull"),
+    "a Redis with room": (redis_memory(89, of=100), None),
+    "a Redis with no maxmemory": (redis_memory(91, of=0), None),
+    "Redis refusing": ({FULL: per_second(1)}, "PannierRedisRefusingWrites"),
+    "Redis refusing a burst": ({FULL: BURST}, None),
     "shedding": (shed(per_second(2)), "PannierOriginShedding"),
     "shedding little": (shed(per_second(0.5)), None),
     "shedding a burst": (shed(BURST), None),

@@ -6,7 +6,9 @@ import yaml
 
 from pannier_sidecar.config.changes import RELOADABLE
 from pannier_sidecar.config.fields import parse_size
+from pannier_sidecar.config.redis_settings import RedisProxySettings
 from pannier_sidecar.config.settings import Settings
+from pannier_sidecar.redis_proxy.client import SHORT_BYTES
 from tests.deploy.tools import (
     APP_CHART,
     CHART,
@@ -22,15 +24,24 @@ from tests.deploy.tools import (
 from tests.stress.profiles import L1_FACTOR, render_profile
 
 MIB = 2**20
+PROXY_ADDRESS = "PANNIER_REDIS_PROXY_ADDRESS"
 ALONE = {"standalone": True}
 TRIAL = {"devRedis": {"enabled": True}, "example": {"enabled": True}}
+PROXY = {"redisProxy": {"url": "redis://shop-redis", "existingSecret": "shop-redis"}}
+JOBS = {"migrate": ["true"], "cronJobs": {"nightly": {"schedule": "@daily", "command": ["true"]}}}
 RELEASES = {
     "everything": (EVERYTHING, {}),
     "longest-name-on-an-old-cluster": (TRIAL, {"kube": "1.28", "release": "a" * 53}),
     "beta-injection": (ALONE | {"injection": {"enabled": True}}, {"kube": "1.34"}),
+    "only-a-redis-proxy": (PROXY | {"injection": {"enabled": True}}, {}),
     "app": ({}, {"chart": APP_CHART, "kube": "1.29"}),
     "app-on-an-old-cluster": ({}, {"chart": APP_CHART, "kube": "1.28"}),
+    "app-with-jobs": (JOBS, {"chart": APP_CHART, "kube": "1.29"}),
 }
+
+
+def proxy_with(**settings):
+    return PROXY | {"settings": {"redis_proxy": settings}}
 
 
 def release(name):
@@ -148,16 +159,16 @@ def test_the_memory_limit_follows_l1(sidecars):
     for size, sidecar in zip(sizes, rendered, strict=True):
         assert int(variables_of(sidecar)["PANNIER__L1__MAX_BYTES"]) == parse_size(size)
         limit = sidecar["resources"]["limits"]["memory"]
-        assert 0 <= parse_size(limit) - ((96 + 128) * MIB + L1_FACTOR * parse_size(size)) < MIB
+        assert 0 <= parse_size(limit) - ((80 + 128) * MIB + L1_FACTOR * parse_size(size)) < MIB
         assert sidecar["resources"]["requests"] == {"cpu": "100m", "memory": limit}
 
 
 def test_the_stress_suite_holds_each_profile_to_the_charts_limit(sidecars):
     [usual] = sidecars([{"settings": {"l1": {"max_bytes": "256MiB"}}}])
-    assert usual["resources"]["limits"]["memory"] == "544Mi"
+    assert usual["resources"]["limits"]["memory"] == "528Mi"
     default, small = render_profile("default"), render_profile("small")
-    assert default.limit_mib == 544 - L1_FACTOR * (256 - 32)
-    assert small.limit_mib == 254
+    assert default.limit_mib == 528 - L1_FACTOR * (256 - 32)
+    assert small.limit_mib == 238
     assert small.allowed_mib(l1_bytes=0) < small.allowed_mib(l1_bytes=24 * MIB) < small.limit_mib
     limits = Settings.model_validate(small.settings).limits
     assert limits.max_flights > limits.max_keys_per_call
@@ -173,7 +184,7 @@ def test_the_users_values_win_over_the_profile():
     assert settings["l1"] == {"max_bytes": "24MiB"}
     assert settings["limits"] == render_profile("small").settings["limits"] | limits
     sidecar = containers_of(manifests.pod("cache-pannier-example"))["pannier"]
-    assert sidecar["resources"]["limits"]["memory"] == "116Mi"
+    assert sidecar["resources"]["limits"]["memory"] == "100Mi"
 
 
 @pytest.mark.parametrize("name", ["app", "app-on-an-old-cluster"])
@@ -185,10 +196,56 @@ def test_the_sidecar_has_no_probe_that_a_mesh_rewrites(name):
 
 
 def test_pods_change_only_with_settings_that_a_reload_cannot_apply(sidecars):
-    names = sorted(Settings.model_fields.keys() - {"listen", "ops_listen", "token"})
+    checked_by_the_chart = {"allow_plaintext", "listen", "ops_listen", "token", "redis_proxy"}
+    names = sorted(Settings.model_fields.keys() - checked_by_the_chart)
     before, *changed = sidecars([{}, *({"settings": {name: {"any": 1}}} for name in names)])
     unchanged = {name for name, after in zip(names, changed, strict=True) if after == before}
     assert unchanged == set(RELOADABLE)
+
+
+def test_new_prefixes_for_the_redis_proxy_change_no_pod(sidecars):
+    before, cached, slower = sidecars([PROXY, proxy_with(cache=["a:"]), proxy_with(timeout=5)])
+    assert before == cached != slower
+
+
+def test_the_memory_limit_has_room_for_the_redis_proxys_clients(sidecars):
+    tls = {"redisProxy": {"url": "rediss://a"}}
+    unknown = {"redisProxy": {"existingSecret": "s", "urlKey": "url"}}
+    rendered = sidecars([{}, PROXY, proxy_with(max_connections=128), tls, unknown])
+    bare, *limits = (parse_size(each["resources"]["limits"]["memory"]) for each in rendered)
+    usual = RedisProxySettings(url="redis://a").max_connections
+    for limit, kib in zip(limits, [usual * 8, 128 * 8, usual * 96, usual * 96], strict=True):
+        assert 0 <= limit - (bare + 2 * SHORT_BYTES + kib * 1024) < MIB
+
+
+def test_the_application_is_told_the_redis_proxys_first_address(sidecars):
+    told = {
+        None: "127.0.0.1:6379",
+        "0.0.0.0:6380": "127.0.0.1:6380",
+        "unix:///run/pannier/redis.sock": "unix:///run/pannier/redis.sock",
+    }
+    bare, *rendered = sidecars([{}, *(proxy_with(listen=address) for address in told)])
+    assert PROXY_ADDRESS not in variables_of(bare)
+    assert [variables_of(each)[PROXY_ADDRESS] for each in rendered] == list(told.values())
+
+
+def test_injection_gives_the_application_both_addresses():
+    mutations = release("only-a-redis-proxy").one("MutatingAdmissionPolicy")["spec"]["mutations"]
+    expressions = [mutation["jsonPatch"]["expression"] for mutation in mutations]
+    for name in ("PANNIER_ADDRESS", PROXY_ADDRESS):
+        assert sum(f'own.name == "{name}"' in each for each in expressions) == 2
+
+
+def test_each_redis_has_its_own_secret():
+    secret = {"existingSecret": "shop-redis", "urlKey": "url"}
+    manifests = render({"redis": secret | {"existingSecret": "fleet"}, "redisProxy": secret})
+    settings = manifests.settings("cache-pannier")
+    secrets = {
+        f"${{{each['name']}}}": each.get("valueFrom", {}).get("secretKeyRef")
+        for each in containers_of(manifests.pod("cache-pannier-test"))["pannier"]["env"]
+    }
+    assert secrets[settings["redis"]["url"]] == {"name": "fleet", "key": "url"}
+    assert secrets[settings["redis_proxy"]["url"]] == {"name": "shop-redis", "key": "url"}
 
 
 @pytest.mark.parametrize(
@@ -201,11 +258,23 @@ def test_pods_change_only_with_settings_that_a_reload_cannot_apply(sidecars):
         ({"redis": {"url": "redis://a", "existingSecret": "s", "urlKey": "url"}}, "URL once"),
         ({"redis": {"url": "redis://:hunter2@a"}}, "stored in a ConfigMap"),
         ({"settings": {"redis": {"url": "redis://a", "password": "hunter2"}}}, "in a ConfigMap"),
+        ({"redisProxy": {"url": "redis://:hunter2@a"}}, "stored in a ConfigMap"),
+        (ALONE | {"redisProxy": {"existingSecret": "s"}}, "needs the application's Redis"),
+        (PROXY | {"settings": {"namespaces": {"a": {}}}}, "cannot invalidate each other"),
+        (PROXY | {"redis": {"existingSecret": "redis"}}, "cannot invalidate each other"),
+        (PROXY | {"redis": {"url": "redis://localhost/1"}}, "in this pod that `redis` names"),
+        ({"redisProxy": {"url": "redis://[::1]:6379"}}, "in this pod that `redis_proxy` names"),
+        (proxy_with(listen=["127.0.0.1:7420"]), "collides with settings.listen"),
+        (proxy_with(listen=["[${POD_IP}]:6379"]), "the application is given it"),
+        (proxy_with(max_connections="${MOST}"), "and no variable"),
         (ALONE | {"settings": {"l1": {"max_byte": "1Gi"}}}, "max_byte"),
         (ALONE | {"settings": {"l1": {"max_bytes": "${SIZE}"}}}, "and no variable"),
         (ALONE | {"settings": {"ops_listen": "127.0.0.1:7421"}}, "scrapes go to the pod's IP"),
-        (ALONE | {"resources": {"limits": {"memory": "256Mi"}}}, "at least 416Mi"),
+        (ALONE | {"resources": {"limits": {"memory": "256Mi"}}}, "at least 400Mi"),
         (ALONE | {"env": [{"name": "PANNIER__L1__MAX_BYTES", "value": "9Gi"}]}, "not in `env`"),
+        (ALONE | {"settings": {"allow_plaintext": True}}, "is for development"),
+        (ALONE | {"settings": {"allow_plaintext": "${PLAIN}"}}, "is for development"),
+        (ALONE | {"env": [{"name": "PANNIER__ALLOW_PLAINTEXT", "value": "1"}]}, "for development"),
         (ALONE | {"networkPolicy": {"enabled": True}}, "networkPolicy.appPorts"),
         (ALONE | {"injection": {"enabled": True}}, "1.34 or later"),
     ],

@@ -4,11 +4,13 @@ import jsonschema
 import pytest
 import yaml
 
-from scripts import generate_dashboards, generate_values_schema
+from scripts import generate_dashboards, generate_kustomize, generate_values_schema
 from tests.deploy.tools import CHART, ROOT
 
 
-@pytest.mark.parametrize("script", [generate_values_schema, generate_dashboards])
+@pytest.mark.parametrize(
+    "script", [generate_values_schema, generate_dashboards, generate_kustomize]
+)
 def test_committed_files_are_current(script):
     stale = [path for path, text in script.render().items() if path.read_text() != text]
     assert not stale, f"run: python -m {script.__name__}"

@@ -6,8 +6,10 @@ import yaml
 
 import pannier
 from pannier_sidecar.config.load import load_settings
+from pannier_sidecar.config.settings import Settings
 from tests.deploy.kubelet import LocalPod
 from tests.deploy.tools import APP_CHART, EVERYTHING, ROOT, render
+from tests.support.resp import Connection, string
 from tests.support.sidecar import SidecarProcess
 from tests.support.waiting import eventually, free_port
 
@@ -107,23 +109,98 @@ async def test_helm_test_passes_only_with_a_working_redis_and_settings(world, gu
     assert SECRETS["redis"]["password"] not in logs
 
 
-async def test_the_compose_files_sidecars_form_a_fleet(world, redis, origin):
+def proxied(redis):
+    secret = {"existingSecret": "redis", "usernameKey": "user"}
+    return {"redisProxy": {"url": f"redis://{redis.address}", **secret}}
+
+
+async def is_from_l1(client, redis, key, value):
+    before = await redis.calls("get")
+    assert await client.call("GET", key) == value
+    return await redis.calls("get") == before
+
+
+async def test_an_apps_redis_proxy_measures_and_then_caches_with_no_restart(world, guarded_redis):
+    def manifests_with(**settings):
+        no_fleet = {"redis": {"existingSecret": "", "urlKey": ""}}
+        values = proxied(guarded_redis) | no_fleet
+        values["settings"] = {"namespaces": None, "redis_proxy": settings}
+        return render({"pannier": values}, chart=APP_CHART)
+
+    manifests = manifests_with()
+    assert "redis" not in manifests.settings(manifests.one("ConfigMap")["metadata"]["name"])
+    pod = LocalPod(world, manifests, manifests.pod("cache"), secrets=SECRETS)
+    await pod.start("pannier")
+    address = pod.environment("shop")["PANNIER_REDIS_PROXY_ADDRESS"]
+    async with await Connection.open(address) as client:
+        assert (await client.call("GET", "a:1")).startswith(b"-NOAUTH")
+        await client.pipeline(("AUTH", *SECRETS["redis"].values()), ("SET", "a:1", "x"))
+        for _ in range(2):
+            assert not await is_from_l1(client, guarded_redis, "a:1", string("x"))
+        pod.update_config_maps(manifests_with(cache=["a:"]))
+        await eventually(lambda: is_from_l1(client, guarded_redis, "a:1", string("x")))
+
+
+def test_the_redis_proxy_finds_its_certificate_in_a_secret(world):
+    items = [{"key": "ca", "path": "ca.crt"}]
+    manifests = render(
+        {
+            "redisProxy": {"url": "rediss://shop-redis"},
+            "settings": {"redis_proxy": {"tls": {"ca_file": "/etc/redis-tls/ca.crt"}}},
+            "volumes": [{"name": "tls", "secret": {"secretName": "tls", "items": items}}],
+            "volumeMounts": [{"name": "tls", "mountPath": "/etc/redis-tls"}],
+        }
+    )
+    test = manifests.pod("cache-pannier-test")
+    pod = LocalPod(world, manifests, test, secrets={"tls": {"ca": "a certificate"}})
+    file = ROOT / pod.containers["pannier"]["command"][-1]
+    settings = load_settings(file, pod.environment("pannier"))
+    assert settings.redis_proxy.tls.ca_file.read_text() == "a certificate"
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+async def test_helm_test_tries_the_redis_proxys_login(world, guarded_redis, is_right):
+    secrets = SECRETS if is_right else {"redis": {"user": "fleet", "password": "wrong"}}
+    manifests = render(proxied(guarded_redis))
+    pod = LocalPod(world, manifests, manifests.pod("cache-pannier-test"), secrets=secrets)
+    test = pod.launch("pannier")
+    await eventually(lambda: test.poll() is not None, within=90)
+    logs = pod.logs("pannier")
+    assert (test.returncode == 0) == is_right == ("WRONGPASS" not in logs), logs
+
+
+async def test_the_compose_files_sidecars_serve_the_host_and_form_a_fleet(world, redis, origin):
     services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
-    sidecars = []
+    published = [port for service in services.values() for port in service.get("ports", ())]
+    assert all(port.startswith("127.0.0.1:") for port in published)
+    sidecars, ports = [], []
     for name in ("sidecar-a", "sidecar-b"):
         service = services[name]
         source, target, _ = service["volumes"][0].split(":")
         variables = {"REDIS_URL": redis.url, "ORIGIN_URL": f"{origin.url}/values"}
         assert variables.keys() == service["environment"].keys()
-        text = (ROOT / service["command"][-1].replace(target, source)).read_text()
-        settings = yaml.safe_load(text) | {"listen": "127.0.0.1:0", "ops_listen": "127.0.0.1:0"}
+        file = ROOT / service["command"][-1].replace(target, source)
+        assert load_settings(file, variables).listen == ["0.0.0.0:7420"]
+        settings = yaml.safe_load(file.read_text())
+        settings |= {"listen": "127.0.0.1:0", "ops_listen": "127.0.0.1:0"}
+        ports.append(free_port())
+        settings["redis_proxy"]["listen"] = f"127.0.0.1:{ports[-1]}"
         sidecars.append(await SidecarProcess().start(settings, world.folder, env=variables))
         world.push_async_callback(sidecars[-1].stop)
         await sidecars[-1].joined()
+
+    assert f"{Settings().listen[0]}:7420" in services["sidecar-a"]["ports"]
+    async with pannier.AsyncClient(sidecars[0].address) as host:
+        assert await host.namespace("default").get_or_load("a", lambda _: b"1") == b"1"
+    await sidecars[1].serves("a", b"1", namespace="default")
     for value in (b"hello", b"goodbye"):
         origin.put("greeting", value)
-        await sidecars[0].invalidate("greeting", namespace="default", wait_for_fleet=True)
-        assert [await each.value("greeting", namespace="default") for each in sidecars] == [
-            value
-        ] * 2
+        await sidecars[0].invalidate("greeting", namespace="files", wait_for_fleet=True)
+        assert [await each.value("greeting", namespace="files") for each in sidecars] == [value] * 2
     assert origin.loads["greeting"] == 2
+
+    assert services["app"]["network_mode"] == "service:sidecar-a"
+    key = services["app"]["command"][-1]
+    await redis.client.set(key, "79")
+    async with await Connection.open(ports[0]) as client:
+        await eventually(lambda: is_from_l1(client, redis, key, string("79")))

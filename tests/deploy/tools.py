@@ -1,4 +1,4 @@
-"""Runs the real helm, prometheus and promtool."""
+"""Runs the real helm, kustomize, prometheus and promtool."""
 
 import functools
 import os
@@ -40,15 +40,15 @@ class Manifests(list):
         return found
 
     def pod(self, name):
-        """A Pod, or a Deployment's template of one."""
+        """A Pod, or a workload's template of one."""
         [found] = [m for m in self.pods() if m[0] == name]
         return found[1]
 
     def pods(self):
         return [
-            (m["metadata"]["name"], m["spec"].get("template", m))
+            (m["metadata"]["name"], m["spec"].get("jobTemplate", m)["spec"].get("template", m))
             for m in self
-            if m["kind"] in ("Pod", "Deployment")
+            if m["kind"] in ("Pod", "Deployment", "StatefulSet", "DaemonSet", "Job", "CronJob")
         ]
 
     def settings(self, name):

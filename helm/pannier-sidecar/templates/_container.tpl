@@ -16,17 +16,21 @@ env:
   - name: PANNIER__L1__MAX_BYTES
     value: {{ include "pannier.l1Bytes" $values | quote }}
   {{- /* Changes the pod, and so starts a rollout, when a reload would not be enough. */}}
+  {{- with $settings.redis_proxy }}{{ $_ := unset . "cache" }}{{ end }}
   - name: PANNIER_SETTINGS_CHECKSUM
     value: {{ omit $settings "namespaces" "l1" "audit" "log_level" "shutdown_grace" | toJson | sha256sum | trunc 16 | quote }}
-  {{- range $setting, $key := omit (include "pannier.redisSecretKeys" $values | fromYaml) "password" }}
-  - name: PANNIER_REDIS_{{ upper $setting }}
+  {{- range $name, $server := pick $values "redis" "redisProxy" }}
+  {{- range $setting, $key := omit (include "pannier.redisSecretKeys" (list $values $name) | fromYaml) "password" }}
+  - name: {{ include "pannier.secretVariable" (list $name $setting) }}
     valueFrom:
       secretKeyRef:
-        name: {{ $values.redis.existingSecret | quote }}
+        name: {{ $server.existingSecret | quote }}
         key: {{ $key | quote }}
   {{- end }}
+  {{- end }}
   {{- range $values.env }}
-  {{- if regexMatch "^PANNIER__(L1|L1__MAX_BYTES|LISTEN|OPS_LISTEN)$" .name }}
+  {{- if eq (upper .name) "PANNIER__ALLOW_PLAINTEXT" }}{{ include "pannier.refusePlaintext" . }}{{ end }}
+  {{- if regexMatch "^PANNIER__(L1|L1__MAX_BYTES|LISTEN|OPS_LISTEN|REDIS_PROXY(__LISTEN|__MAX_CONNECTIONS)?)$" .name }}
   {{- fail (printf "pannier: put %s in `settings`, not in `env`: the pod is built from it" .name) }}
   {{- end }}
   - {{ toJson . }}
@@ -51,7 +55,7 @@ livenessProbe:
   timeoutSeconds: 5
   failureThreshold: 3
 terminationMessagePolicy: FallbackToLogsOnError
-resources: {{ include "pannier.resources" $values }}
+resources: {{ include "pannier.resources" (list $values $settings) }}
 securityContext: {{ include "pannier.securityContext" . }}
 volumeMounts:
   - name: pannier-run
@@ -68,6 +72,25 @@ volumeMounts:
   {{- range $values.volumeMounts }}
   - {{ toJson . }}
   {{- end }}
+{{- end }}
+
+{{/* Takes the root context, and the source of the volume that holds pannier.yaml. */}}
+{{- define "pannier.volumesWith" -}}
+{{- $values := include "pannier.values" (first .) | fromYaml -}}
+- name: pannier-run
+  emptyDir:
+    medium: Memory
+- name: pannier-settings
+  {{- last . | toYaml | nindent 2 }}
+{{- range $server, $secret := include "pannier.passwordSecrets" $values | fromYaml }}
+- name: pannier-{{ $server }}-password
+  secret:
+    secretName: {{ $secret.existingSecret | quote }}
+    items: [{key: {{ $secret.passwordKey | quote }}, path: password}]
+{{- end }}
+{{- with $values.volumes }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "pannier.securityContext" -}}

@@ -1,9 +1,11 @@
-{{/* Takes the values. The daemon's RSS stays under about 96 MiB + 1.25 x l1.max_bytes. */}}
+{{/* Takes the values and the settings. The daemon's RSS stays under about 80 MiB + 1.25 x l1.max_bytes. */}}
 {{- define "pannier.resources" -}}
+{{- $values := first . }}
 {{- $mebibyte := 1048576 }}
-{{- $needed := include "pannier.l1Bytes" . | mulf 1.25 | addf (mul 96 $mebibyte) }}
-{{- $headroom := include "pannier.bytes" (list "memoryHeadroom" .memoryHeadroom) }}
-{{- $resources := .resources | default dict }}
+{{- $needed := include "pannier.l1Bytes" $values | mulf 1.25 | addf (mul 80 $mebibyte) }}
+{{- $headroom := include "pannier.bytes" (list "memoryHeadroom" $values.memoryHeadroom) }}
+{{- with (last .).redis_proxy }}{{ $headroom = include "pannier.proxyBytes" . | addf $headroom }}{{ end }}
+{{- $resources := $values.resources | default dict }}
 {{- $limits := $resources.limits | default dict }}
 {{- $requests := $resources.requests | default dict }}
 {{- $limit := $limits.memory | default (printf "%dMi" (divf (addf $needed $headroom) $mebibyte | ceil | int64)) }}
@@ -12,6 +14,19 @@
 {{- end }}
 {{- $_ := set $resources "limits" (set $limits "memory" $limit) }}
 {{- set $resources "requests" (set $requests "memory" ($requests.memory | default $limit)) | toJson }}
+{{- end }}
+
+{{/*
+Takes `settings.redis_proxy`. Its clients may leave 64 MiB of replies unread. Each also takes 8 KiB,
+or 96 KiB with TLS to Redis, which a URL from a Secret may ask for.
+*/}}
+{{- define "pannier.proxyBytes" -}}
+{{- $connections := .max_connections | default 2000 | int64 }}
+{{- if not $connections }}
+{{- fail "pannier: settings.redis_proxy.max_connections must be a number, and no variable, since the memory limit is worked out from it" }}
+{{- end }}
+{{- $kibibytes := regexMatch "^(redis|unix):" .url | ternary 8 96 }}
+{{- mul $connections $kibibytes 1024 | add (mul 64 1048576) }}
 {{- end }}
 
 {{/* Takes the values. */}}

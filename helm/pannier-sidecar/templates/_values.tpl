@@ -12,6 +12,10 @@
 {{- set $values "settings" $settings | toYaml }}
 {{- end }}
 
+{{- define "pannier.isEnabled" -}}
+{{- if ne (toString (include "pannier.values" . | fromYaml).enabled) "false" }}true{{ end }}
+{{- end }}
+
 {{/* Two subcharts of one release may each have a sidecar, so the name holds the chart's too. */}}
 {{- define "pannier.name" -}}
 {{- $name := .Release.Name }}

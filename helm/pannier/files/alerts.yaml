@@ -1,5 +1,5 @@
 # templates/alerts.yaml fills in the names in capitals. The braces are Prometheus's own.
-# Reads include near hits. A sidecar of 0.1.0 has no series for them, hence `or 0 * ...`.
+# Reads include near hits.
 groups:
   - name: pannier
     rules:
@@ -13,7 +13,7 @@ groups:
           sum by (namespace, pannier_fleet, pod) (rate(cache_l1_eviction_total{$FLEET}[5m]))
           > 0.01 * sum by (namespace, pannier_fleet, pod) (
             rate(cache_l1_hit_total{$FLEET}[5m]) + rate(cache_l1_miss_total{$FLEET}[5m])
-            + (rate(cache_near_hit_total{$FLEET}[5m]) or 0 * rate(cache_l1_hit_total{$FLEET}[5m]))
+            + rate(cache_near_hit_total{$FLEET}[5m])
           )
         for: 15m
         labels: {severity: warning}
@@ -28,7 +28,7 @@ groups:
           / (
             sum by (namespace, pannier_fleet, cache_namespace) (
               rate(cache_l1_hit_total{$FLEET}[5m]) + rate(cache_l1_miss_total{$FLEET}[5m])
-              + (rate(cache_near_hit_total{$FLEET}[5m]) or 0 * rate(cache_l1_hit_total{$FLEET}[5m]))
+              + rate(cache_near_hit_total{$FLEET}[5m])
             ) > 1
           ) > $MAX_ORIGIN_SHARE
         for: 15m
@@ -36,6 +36,68 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the reads of {{ $labels.cache_namespace }} reach its origin."
           description: Look at the fleet dashboard for replies not cached, invalidations and Redis's evictions, then at the TTL.
+
+      # A hit is a read that the near cache, L1 or Redis answers. Under one read a second, the share
+      # is noise. The comparison is with the hours before, which outlast the pods of a deploy.
+      - alert: PannierHitRateFell
+        expr: |
+          (
+            1 - sum by (namespace, pannier_fleet, cache_namespace) (
+              rate(cache_read_duration_seconds_count{$FLEET, tier!~"l1|l2"}[5m])
+            ) / (
+              sum by (namespace, pannier_fleet, cache_namespace) (
+                rate(cache_l1_hit_total{$FLEET}[5m]) + rate(cache_l1_miss_total{$FLEET}[5m])
+                + rate(cache_near_hit_total{$FLEET}[5m])
+              ) > 1
+            )
+          ) < 0.8 * (
+            1 - sum by (namespace, pannier_fleet, cache_namespace) (
+              increase(cache_read_duration_seconds_count{$FLEET, tier!~"l1|l2"}[3h] offset 10m)
+            ) / (
+              sum by (namespace, pannier_fleet, cache_namespace) (
+                increase(cache_l1_hit_total{$FLEET}[3h] offset 10m)
+                + increase(cache_l1_miss_total{$FLEET}[3h] offset 10m)
+                + increase(cache_near_hit_total{$FLEET}[3h] offset 10m)
+              ) > 1000
+            )
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The hit rate of {{ $labels.cache_namespace }} has fallen to {{ $value | humanizePercentage }}, by over a fifth."
+          description: Run `pannier top` in one of its pods to see which key prefixes miss, and `pannier inspect` on such a key to see why.
+
+      # Every pod reports the same Redis, hence max. A failover's jump in the count passes in 5m.
+      - alert: PannierRedisEvicting
+        expr: |
+          max by (namespace, pannier_fleet) (rate(cache_redis_evicted_keys_total{$FLEET}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The Redis of {{ $labels.pannier_fleet }} evicts {{ $value | humanize }} keys a second."
+          description: Evicted values miss, and evicted sessions and counters are lost. Raise maxmemory, or store less. `pannier doctor --config /etc/pannier/pannier.yaml` names the server.
+
+      # In a Cluster, these are the figures of the fullest primary.
+      - alert: PannierRedisFull
+        expr: |
+          max by (namespace, pannier_fleet) (
+            cache_redis_memory_bytes{$FLEET} / (cache_redis_max_memory_bytes{$FLEET} > 0)
+          ) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The Redis of {{ $labels.pannier_fleet }} uses {{ $value | humanizePercentage }} of its maxmemory."
+          description: At its limit it evicts keys, or with noeviction refuses new values. Raise maxmemory, or store less. `pannier doctor --config /etc/pannier/pannier.yaml` names the server.
+
+      # The sidecars count these themselves, so it also fires where Redis refuses INFO.
+      - alert: PannierRedisRefusingWrites
+        expr: |
+          sum by (namespace, pannier_fleet) (rate(cache_redis_full_total{$FLEET}[3m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The Redis of {{ $labels.pannier_fleet }} is full, and refuses {{ $value | humanize }} values a second."
+          description: Pods share no new values, and writes of sessions and counters fail. Raise maxmemory, and set maxmemory-policy to volatile-lru or volatile-lfu.
 
       # A burst that is shed is the protection at work. Minutes of it are an outage.
       - alert: PannierOriginShedding

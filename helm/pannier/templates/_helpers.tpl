@@ -2,7 +2,7 @@
 Calls one of the library's templates with this chart's top-level values. Takes the template's name,
 the root context and, for a fleet apart, that fleet's name.
 
-The example and the test are fleets apart. They share only the connection to Redis: as members of
+The example and the test are fleets apart. They share only the connections to Redis: as members of
 the real fleet they could be elected for chores whose origins they cannot reach.
 */}}
 {{- define "chart.sidecar" -}}
@@ -19,11 +19,16 @@ the real fleet they could be elected for chores whose origins they cannot reach.
 {{- end }}
 {{- range slice . 2 }}
 {{- $_ := set $redis "key_prefix" (printf "%s:%s" ($redis.key_prefix | default "pannier") .) }}
-{{- $_ = set $values "settings" (dict "redis" $redis "l1" (dict "max_bytes" "16MiB")) }}
+{{- $_ = set $values "settings" (dict "redis" $redis "redis_proxy" ($values.settings | default dict).redis_proxy "l1" (dict "max_bytes" "16MiB")) }}
 {{- $_ = set $values "fleet" (include "chart.suffixed" (list (include "pannier.fleet" $context) .)) }}
 {{- $_ = set $context "Release" (dict "Name" (include "chart.name" (list $root .)) "Namespace" $root.Release.Namespace "Service" $root.Release.Service) }}
 {{- end }}
 {{- include (printf "pannier.%s" (first .)) $context }}
+{{- end }}
+
+{{/* With `enabled: false`, all that is left is injection's variables. */}}
+{{- define "chart.isEnabled" -}}
+{{- include "chart.sidecar" (list "isEnabled" .) }}
 {{- end }}
 
 {{/* Takes the root context and a component. */}}

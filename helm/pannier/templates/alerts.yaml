@@ -1,4 +1,4 @@
-{{- if .Values.alerts.enabled }}
+{{- if and .Values.alerts.enabled (include "chart.isEnabled" $) }}
 {{- $fleets := include "chart.monitoredFleets" . | fromJsonArray | join "|" }}
 {{- $namespaces := include "chart.monitoredNamespaces" . | fromJsonArray | join "|" }}
 apiVersion: monitoring.coreos.com/v1

@@ -1,4 +1,4 @@
-{{- if .Values.dashboards.enabled }}
+{{- if and .Values.dashboards.enabled (include "chart.isEnabled" $) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,4 +1,4 @@
-{{- if .Values.devRedis.enabled }}
+{{- if and .Values.devRedis.enabled (include "chart.isEnabled" $) }}
 {{- $redis := list . "redis" }}
 {{- $maxMemory := include "pannier.bytes" (list "devRedis.maxMemory" .Values.devRedis.maxMemory) }}
 apiVersion: apps/v1

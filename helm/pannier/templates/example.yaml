@@ -1,4 +1,4 @@
-{{- if .Values.example.enabled }}
+{{- if and .Values.example.enabled (include "chart.isEnabled" $) }}
 {{- $example := list . "example" }}
 {{- $values := include "chart.sidecar" (list "values" .) | fromYaml }}
 {{ include "chart.sidecar" (list "configMap" . "example") }}

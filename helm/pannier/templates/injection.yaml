@@ -7,7 +7,6 @@
 {{- /* Both objects are cluster-wide, so their name holds the namespace. */}}
 {{- $name := printf "%s.%s" (include "pannier.name" .) .Release.Namespace }}
 {{- $metadata := set (omit (include "chart.metadata" (list . "injection") | fromYaml) "namespace") "name" $name }}
-{{- $sidecar := set (include "chart.sidecar" (list "container" .) | fromYaml) "restartPolicy" "Always" }}
 apiVersion: admissionregistration.k8s.io/{{ $version }}
 kind: MutatingAdmissionPolicy
 metadata:
@@ -31,10 +30,10 @@ spec:
         !object.spec.containers.exists(c, c.name == "pannier") &&
         !object.spec.?initContainers.orValue([]).exists(c, c.name == "pannier")
   mutations:
-    {{- /* Each of the application's containers gets the variable and the mount, unless it has its own. */}}
+    {{- /* Each of the application's containers gets the variables and the mount, unless it has its own. */}}
     {{- range $group := list "initContainers" "containers" }}
     {{- range $field, $identity := dict "env" "name" "volumeMounts" "mountPath" }}
-    {{- $item := include "chart.sidecar" (list $field $) | fromYamlArray | first }}
+    {{- range $item := include "chart.sidecar" (list $field $) | fromYamlArray }}
     - patchType: JSONPatch
       jsonPatch:
         expression: >-
@@ -45,8 +44,31 @@ spec:
           value: has(c.{{ $field }}) ? dyn({{ include "chart.cel" $item }}) : dyn({{ include "chart.cel" (list $item) }})})
     {{- end }}
     {{- end }}
+    {{- end }}
+    {{- if include "chart.isEnabled" . }}
+    {{- /* A pod that is not always restarted is meant to end, as a Job's is. */}}
+    {{- $isJob := `object.spec.?restartPolicy.orValue("Always") != "Always"` }}
+    {{- $sidecar := set (include "chart.sidecar" (list "container" .) | fromYaml) "restartPolicy" "Always" }}
+    {{- $jobSidecar := include "chart.sidecar" (list "jobContainer" .) | fromYaml }}
     {{- /* The sidecar goes first, so that the application's init containers can use it. */}}
-    {{- $additions := dict "initContainers" (list $sidecar) "imagePullSecrets" .Values.imagePullSecrets
+    - patchType: JSONPatch
+      jsonPatch:
+        expression: >-
+          [{{ $isJob }}
+          ? dyn({{ include "chart.cel" $jobSidecar }})
+          : dyn({{ include "chart.cel" $sidecar }})].map(item,
+          has(object.spec.initContainers)
+          ? JSONPatch{op: "add", path: "/spec/initContainers/0", value: item}
+          : JSONPatch{op: "add", path: "/spec/initContainers", value: [item]})
+    {{- /* 30 is Kubernetes' default. Any other grace period is the user's own. */}}
+    - patchType: JSONPatch
+      jsonPatch:
+        expression: >-
+          {{ $isJob }} && object.spec.?terminationGracePeriodSeconds.orValue(30) == 30
+          ? [JSONPatch{op: "add", path: "/spec/terminationGracePeriodSeconds",
+          value: {{ (include "chart.sidecar" (list "job.gracePeriod" .) | fromYaml).terminationGracePeriodSeconds }}}]
+          : []
+    {{- $additions := dict "imagePullSecrets" .Values.imagePullSecrets
       "volumes" (include "chart.sidecar" (list "volumes" .) | fromYamlArray) }}
     {{- range $field, $items := $additions }}
     {{- range $item := $items }}
@@ -67,6 +89,7 @@ spec:
         expression: >-
           [JSONPatch{op: "add", path: "/metadata/labels/pannier~1fleet",
           value: {{ include "chart.sidecar" (list "fleet" .) | toJson }}}]
+    {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/{{ $version }}
 kind: MutatingAdmissionPolicyBinding

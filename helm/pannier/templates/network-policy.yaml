@@ -1,5 +1,5 @@
 {{- with .Values.networkPolicy }}
-{{- if .enabled }}
+{{- if and .enabled (include "chart.isEnabled" $) }}
 {{- if not (kindIs "slice" .appPorts) }}
 {{- fail "pannier: a NetworkPolicy closes every port that it does not list. Set `networkPolicy.appPorts` to the application's ports, or to [] if policies of its own open them" }}
 {{- end }}

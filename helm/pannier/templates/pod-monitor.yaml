@@ -1,4 +1,4 @@
-{{- if .Values.podMonitor.enabled }}
+{{- if and .Values.podMonitor.enabled (include "chart.isEnabled" $) }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:

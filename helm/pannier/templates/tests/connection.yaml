@@ -1,3 +1,4 @@
+{{- if include "chart.isEnabled" . }}
 {{- /* One container, since an ordinary sidecar would keep a test's pod from ever ending. */}}
 {{- $container := include "chart.sidecar" (list "container" . "test") | fromYaml }}
 {{- $container = omit $container "args" "ports" "startupProbe" "livenessProbe" }}
@@ -20,3 +21,4 @@ spec:
     {{- list $container | toYaml | nindent 4 }}
   volumes:
     {{- include "chart.sidecar" (list "volumes" .) | nindent 4 }}
+{{- end }}
