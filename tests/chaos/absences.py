@@ -51,6 +51,6 @@ class ComingAndGoingAside(ComingAndGoing, CacheAside):
     def load_result(self, pod, key):
         if (record := self.load(key)) is not None:
             return {"record": record}
-        if pod.is_release or self.random.random() < 0.5:
+        if self.random.random() < 0.5:
             return {"not_found": True}
         return {"absent": pb.Absence(tags=self.absence_tags(key)[1:])}

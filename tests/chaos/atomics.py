@@ -43,7 +43,7 @@ class Originals(ReadThrough):
         method, fields = _request(call)
         self.history.calls[call.key].append(call)
         self.history.counts["changes"] += 1
-        unrecorded = pod.unrecorded
+        unrecorded, is_release = pod.unrecorded, pod.is_release
         try:
             reply = await pod.sidecar.call(
                 method, self.deadline, namespace=self.name, **fields, **more
@@ -54,6 +54,9 @@ class Originals(ReadThrough):
                 self.history.calls[call.key].remove(call)
             elif method == "Invalidate" and WILL_BE_RETRIED in details:
                 unrecorded.append(call)
+            if is_release:  # 0.2.0 follows a failed write with an invalidation of its key.
+                repair = Call("key", call.key, pod.name, call.began, space=self.name)
+                self.history.calls[call.key].append(repair)
             return None
         call.ended = call.recorded = monotonic()
         if method == "Invalidate":
@@ -66,6 +69,7 @@ class Originals(ReadThrough):
     async def read_keys(self, pod, keys, after=None, *, must_be_sure=False, **fields):
         """Records each answer. With `must_be_sure`, Redis is healthy, so `unsure` is no excuse."""
         began, replies = monotonic(), []
+        says_if_unsure = not pod.is_release
         fields |= {"namespace": self.name, "timeout": self.deadline}
         with suppress(grpc.RpcError):
             if len(keys) == 1:
@@ -74,10 +78,11 @@ class Originals(ReadThrough):
                 replies = await pod.sidecar.get_many(keys, **fields)
         for key, reply in zip(keys, replies, strict=False):
             call = Call("Get", key, pod.name, began, monotonic(), space=self.name, after=after)
+            is_sure = says_if_unsure and not reply.unsure
             if reply.outcome == pb.OUTCOME_FOUND:
                 call.is_default = reply.value == DEFAULT
                 call.value, call.existed = int(reply.value) or None, not call.is_default
-            elif reply.outcome == pb.OUTCOME_MISS and (must_be_sure or not reply.unsure):
+            elif reply.outcome == pb.OUTCOME_MISS and (must_be_sure or is_sure):
                 call.existed = False
             else:
                 continue
@@ -110,8 +115,7 @@ class Atomics(Originals):
         return self.random.choice(list(self._bits))
 
     async def read(self, pod):
-        if not pod.is_release:  # 0.1.0 cannot read these values.
-            await self.read_keys(pod, [self.hot_key()])
+        await self.read_keys(pod, [self.hot_key()])
 
     async def change(self, pod):
         [kind] = self.random.choices(*zip(*self.kinds, strict=True))
@@ -121,7 +125,7 @@ class Atomics(Originals):
         return [pod] if kind in ("tag", "all") else self.trial.pods
 
     async def _call(self, pod, kind):
-        if not pod.is_up.is_set() or (pod.is_release and kind not in ("tag", "all")):
+        if not pod.is_up.is_set():
             return
         key = self.hot_key()
         call = self.new_call(pod, kind, key, self._bits[key], is_tagged=self.random.random() < 0.6)

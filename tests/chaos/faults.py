@@ -71,6 +71,38 @@ async def step_clock(trial, pod):
     pod.step_clock()
 
 
+async def reload(trial, pod):
+    """Its port caches other keys for a while, and then its own again."""
+    await pod.reload(redis_proxy={"cache": ["other:"]})
+    await a_while(trial)
+    await pod.reload()
+
+
+async def kill_tracking(trial, pod):
+    """Its port's clients keep their connections."""
+    node, client = await eventually(lambda: _tracking_client(trial, pod))
+    with suppress(Disconnected):
+        await node.ask("CLIENT", "KILL", "ID", client["id"])
+
+
+async def silence_tracking(trial, pod):
+    """Its port's writes return, and Redis's reports of them come late."""
+    _, client = await eventually(lambda: _tracking_client(trial, pod))
+    sockets = [end.other.transport for end in trial.redis.network.ends if end.other.transport]
+    sockets = [each for each in sockets if _address_of(each) == client["addr"]]
+    for each in sockets:
+        each.pause_reading()
+    await a_while(trial)
+    for each in sockets:
+        if not each.is_closing():
+            each.resume_reading()
+
+
+async def swap_databases(trial):
+    await trial.lead_up()
+    await trial.swap_databases()
+
+
 async def evict_the_log(rig):
     await _evict_for_all(rig, LOG_KEY)
 
@@ -81,6 +113,10 @@ async def evict_the_marks(rig):
 
 async def evict_keys(rig):
     await rig.lead_up()
+    await evict(rig)
+
+
+async def evict(rig):
     chosen = rig.keys_to_evict()
     rig.begin_wipe(frozenset(key for _, key in chosen))
     for name in [redis_key(*each) for each in chosen]:
@@ -205,6 +241,21 @@ async def _evict_for_all(rig, name):
     await rig.redis.primary(name).ask("DEL", name)
 
 
+async def _tracking_client(trial, pod):
+    """The primary, and its line of CLIENT LIST for the pod's tracking connection, if it has one."""
+    node = trial.redis.primary()
+    with suppress(Disconnected):
+        for line in (await node.ask("CLIENT", "LIST")).decode().splitlines():
+            client = dict(field.split("=", 1) for field in line.split())
+            if client["user"] == pod.name and "t" in client["flags"]:
+                return node, client
+    return None
+
+
+def _address_of(transport):
+    return None if transport.is_closing() else "{}:{}".format(*transport.get_extra_info("sockname"))
+
+
 async def _until_demoted(rig, node, since):
     async def is_demoted():
         return not await node.is_primary()
@@ -214,7 +265,7 @@ async def _until_demoted(rig, node, since):
 
 
 ON_A_RELEASE = [delay, cut, silence, cut_from_one_server, freeze, kill, stop, step_clock]
-"""0.1.0 never hears of its own write that arrives late."""
+"""0.2.0 never hears of its own write that arrives late."""
 ON_A_POD = [*ON_A_RELEASE, deliver_late]
 EVICTIONS = [evict_the_log, evict_the_marks, evict_keys, flush_scripts, flush]
 FAILOVERS = [fail_over_to_a_lagging_replica, fail_over_as_planned]
@@ -223,4 +274,27 @@ ON_REDIS = {
     "standalone": [*_ON_ANY_REDIS, restart_cleanly],
     "sentinel": [*FAILOVERS, *_ON_ANY_REDIS, lag, fail_over_to_a_lagging_replica],
     "cluster": [*FAILOVERS, migrate_slots, *_ON_ANY_REDIS, fail_over_to_a_lagging_replica],
+}
+ON_A_PORT = [
+    silence,
+    kill_tracking,
+    freeze,
+    silence_tracking,
+    cut,
+    reload,
+    kill,
+    stop,
+    delay,
+    deliver_late,
+]
+BEHIND_A_PORT = {
+    "standalone": [
+        restart_from_snapshot,
+        flush,
+        swap_databases,
+        restart_empty,
+        freeze_redis,
+        restart_cleanly,
+    ],
+    "sentinel": [*FAILOVERS, flush, swap_databases, lag],
 }

@@ -76,8 +76,8 @@ class Read(NamedTuple):
     began: float
     ended: float
     results: list[Result]
-    after: Change | None = None
-    """The change whose token it carried."""
+    after: "Change | Write | None" = None
+    """The change whose token it carried, or the write before it in its pipeline."""
     client: str | None = None
 
 
@@ -117,6 +117,22 @@ class Call:
 
     def covers(self, write):
         return self.kind != "tag" or write.is_tagged
+
+
+@dataclass(slots=True, eq=False)
+class Write:
+    """A command, a transaction or a script, through a pod's Redis port or straight on Redis."""
+
+    values: dict[str, bytes | None]
+    """What it leaves in each key."""
+    pod: str | None
+    began: float
+    returned: float = inf
+    """One that failed never returns."""
+    done: float = inf
+    """After this it can take effect no more."""
+    is_announced: bool = True
+    """Redis's key tracking reports it."""
 
 
 @dataclass(slots=True)
@@ -161,6 +177,8 @@ class History:
     calls: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     """By key, from when they begin. A call that surely did nothing is taken out."""
     unjudged_calls: list[Call] = field(default_factory=list)
+    writes: dict[str, list[Write]] = field(default_factory=lambda: defaultdict(list))
+    """By key, in the order in which they began."""
     deaths: dict[str, list[Span]] = field(default_factory=lambda: defaultdict(list))
     outages: dict[str, list[Span]] = field(default_factory=lambda: defaultdict(list))
     """When each pod may have been cut off from Redis."""
@@ -183,6 +201,10 @@ class History:
             insort(self.changes[change.space, subject], change, key=attrgetter("began"))
             if change.version:
                 insort(self.versioned[change.space, subject[1]], change, key=attrgetter("version"))
+
+    def add_write(self, write):
+        for key in write.values:
+            self.writes[key].append(write)
 
     def add_absence(self, absence):
         self.absences[absence.space, absence.key].append(absence)

@@ -30,8 +30,6 @@ class Terms(NamedTuple):
     """The origin fails some loads of these."""
     needs_redis: bool = False
     """Write-behind's loads fail while its queue is unreachable."""
-    keeps_versions: bool = True
-    """False in a fleet with sidecars of 0.1.0, whose invalidations forget a version."""
 
 
 class Violation(NamedTuple):
@@ -108,9 +106,7 @@ class Judge:
     def _check_age(self, read, result, value, terms):
         if result.stale and not terms.stale_for:
             yield "P7", "a reply was stale, which no setting allows"
-        changes = self._changes_since(value, read.began)
-        if terms.keeps_versions:
-            changes = chain(changes, self._higher_versions(value, read))
+        changes = chain(self._changes_since(value, read.began), self._higher_versions(value, read))
         for change in changes:
             if promise := self._broken_by(read, result, change):
                 why = f"{read.began - change.returned:.3f} s after\n  {change}\n  came {value}"

@@ -34,7 +34,7 @@ def without_lease_check():
 
     from pannier_sidecar.fleet.l2 import END_LEASE
 
-    check = "if holder ~= load_id or now >= tonumber(expires_at) then"
+    check = "if holder ~= load_id or now >= expires_at + 0 then"
     assert check in END_LEASE.source
     forgery = (
         "if action == 'fill' then\n"
@@ -85,7 +85,7 @@ def without_reading_own_entries():
     """The follower leaves this sidecar's entries to its writer, which may have given up on them."""
     from pannier_sidecar.fleet.log.follower import Follower
 
-    is_own = """entry.data.startswith(self._own_prefix) and b'"confirm":' not in entry.data"""
+    is_own = """self._member.encode() in entry.data and b'"confirm":' not in entry.data"""
     rewrite(Follower._apply_one, "entry.nonce in self.recent.unread", is_own)
 
 
@@ -93,7 +93,7 @@ def without_ordering_a_batch():
     """A batch's token is that of the script that was sent last, whichever ran last."""
     from pannier_sidecar.fleet.log.writer import Writer
 
-    rewrite(Writer._write, "sorted(appended, key=lambda each: each.entry.position)", "appended")
+    rewrite(Writer._write, "sorted(appended, key=_position_of)", "appended")
 
 
 def without_provisional_values():
@@ -101,6 +101,29 @@ def without_provisional_values():
     from pannier_sidecar.cache.flight import judge
 
     rewrite(judge, "entry.recheck_at = NEVER", "pass")
+
+
+def without_own_writes_on_the_port():
+    """A write through the port leaves its copies to Redis's report."""
+    from pannier_sidecar.redis_proxy.copies import Copies
+
+    assert Copies.note_returned
+    Copies.note_returned = lambda *_: None
+
+
+def without_trust_check_on_the_port():
+    """One PING on the tracking connection is believed until that closes."""
+    from pannier_sidecar.redis_proxy.tracker import Tracker
+
+    rewrite(Tracker._beat, "sent_at + self._delay\n", "sent_at + 1e6\n")
+
+
+def without_expiry_on_the_port():
+    """A copy lasts until Redis reports that its key has expired."""
+    from pannier_sidecar.redis_proxy import copies
+
+    until = copies._until
+    copies._until = lambda sent_at, _: until(sent_at, -1)
 
 
 def rewrite(function, old, new):
@@ -120,6 +143,9 @@ SAFEGUARDS = {
     "lease check": without_lease_check,
     "flight revocation": without_flight_revocation,
     "trust check": without_trust_check,
+    "port's own writes": without_own_writes_on_the_port,
+    "port's trust check": without_trust_check_on_the_port,
+    "port's expiry": without_expiry_on_the_port,
 }
 
 if __name__ == "__main__":

@@ -3,16 +3,20 @@
 import asyncio
 import signal
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
 import aiohttp
+import yaml
 
-from benchmarks.support.versions import WORKING_TREE
+from benchmarks.support.versions import UNCOMPILED, WORKING_TREE
 from tests.chaos.history import Span
 from tests.support.sidecar import SidecarProcess
+from tests.support.waiting import eventually
 
 LAUNCHER = str(Path(__file__).with_name("launcher.py"))
+LOST_AT_THE_STOP = "stopping with invalidations that never reached Redis"
 RETRY_POLL_SECONDS = 0.1
 
 
@@ -36,7 +40,9 @@ class Pod:
         return self.version != WORKING_TREE
 
     async def start(self):
-        env = self.version.environment() | self._env | {"CHAOS_TREE": str(self.version.tree)}
+        # A safeguard cannot be taken out of compiled code.
+        version = UNCOMPILED if self._env["CHAOS_WITHOUT"] and not self.is_release else self.version
+        env = version.environment() | self._env | {"CHAOS_TREE": str(version.tree)}
         self.sidecar = await SidecarProcess().start(
             self._settings, self._folder, command=("-P", LAUNCHER), env=env
         )
@@ -51,7 +57,8 @@ class Pod:
         if gracefully:
             self.is_up.clear()
             await self.sidecar.terminate()
-            self._collect_complaints(expected_code=0)
+            has_lost = any(line["event"] == LOST_AT_THE_STOP for line in self.sidecar.logs())
+            self._collect_complaints(expected_code=4 if has_lost else 0)
         else:
             self._kill()
         yield
@@ -77,6 +84,19 @@ class Pod:
                     for change in unrecorded[:count]:
                         change.recorded = monotonic()
                     del unrecorded[:count]
+
+    async def reload(self, **changes):
+        """Applies its first settings, with these changes to their sections."""
+        settings = self._settings | {k: self._settings[k] | v for k, v in changes.items()}
+        applied = partial(self.sidecar.metric, "cache_reload_total", outcome="applied")
+        before = await applied()
+
+        async def is_applied():
+            return await applied() > before
+
+        self.sidecar.config_file.write_text(yaml.safe_dump(settings))
+        self.sidecar.process.send_signal(signal.SIGHUP)
+        await eventually(is_applied)
 
     def step_clock(self):
         self.sidecar.process.send_signal(signal.SIGUSR2)

@@ -19,11 +19,11 @@ from tests.support.waiting import eventually
 class Probe(ReadThrough):
     terms = Terms()
 
-    async def is_fleet_healthy(self):
-        """A pod that can invalidate has noticed what the last fault did."""
+    async def is_fleet_healthy(self, key="none"):
+        """A pod that can invalidate the key has noticed the last fault, and reaches its shard."""
         with suppress(grpc.RpcError):
             for pod in self.trial.pods:
-                await pod.sidecar.invalidate("none", namespace=self.name)
+                await pod.sidecar.invalidate(key, namespace=self.name)
             return True
         return False
 
@@ -104,7 +104,7 @@ class Overwritten(Probe):
             while not writing.done():
                 await self.read_keys(pod, [key], into=reads, want_lease=want_lease)
 
-        if not (await self.is_fleet_healthy() and await overwrite()):
+        if not (await self.is_fleet_healthy(key) and await overwrite()):
             return
         writing = asyncio.create_task(keep_overwriting())
         await asyncio.gather(
@@ -141,7 +141,7 @@ class HeldLoads(Probe):
 
     @asynccontextmanager
     async def across_the_block(self):
-        # In 0.1.0 a slow load survives the end of an epoch.
+        # In 0.2.0 a slow load can survive the loss of the log.
         pods = [pod for pod in self.trial.pods if not pod.is_release] * self.keys_per_pod
         self.keys = [f"g{len(self.history.values)}-{number}/k" for number in range(len(pods))]
         gates = {key: Gate() for key in self.keys}

@@ -25,7 +25,9 @@ class Rig(ABC):
     delay: float
     """D."""
     detection: float
-    """How long a primary is silent before it is replaced."""
+    """How long a primary is silent before it is replaced, once a loss has begun."""
+    acl = ""
+    """What the pods' users may do beyond the manual's rule."""
 
     def __init__(self, world, kind, seed):
         self.world, self.kind = world, kind
@@ -50,10 +52,6 @@ class Rig(ABC):
     @abstractmethod
     def a_primary(self):
         """The server that a fault hits."""
-
-    @abstractmethod
-    def keys_to_evict(self):
-        """Pairs of a namespace and a key."""
 
     @abstractmethod
     async def lead_up(self):
@@ -92,7 +90,9 @@ class Rig(ABC):
         """Starts the servers, then the pods."""
 
     async def _start_servers(self):
-        deployment = KINDS[self.kind](self.world, detection_ms=int(self.detection * 1000))
+        deployment = KINDS[self.kind](
+            self.world, acl=self.acl, detection_ms=int(self.detection * 1000)
+        )
         self.redis = await deployment.start()
         self._log_server = await self._identify_log_server()
         await self.source.start(self.world)

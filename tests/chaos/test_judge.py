@@ -83,7 +83,6 @@ CASES = [
     ("b", 21, {**AT_LEAST_V2, **LATE_V1}, "P3"),
     ("b", 21, {**SET_V2, **LATE_V1, "losses": [Span(15, 16)]}, ""),
     ("b", 21, {**SET_V2, **LATE_V1, "losses": [Span(1, 2), Span(20.5)]}, "P3"),
-    ("b", 21, {**SET_V2, **LATE_V1, "terms": {"keeps_versions": False}}, ""),
     ("b", 21, {**SET_V2, "value": {"version": 1}, "losses": [Span(0)]}, "P3"),
     # A key that is only overwritten is never a miss.
     ("b", 1, {"result": {"outcome": "miss"}}, "P6"),

@@ -10,10 +10,11 @@ import sys
 from collections import Counter
 from pathlib import Path
 from random import Random
+from time import monotonic
 
 from benchmarks.support.versions import WORKING_TREE
 from tests.chaos import absences, atomics, faults, probes, workloads, writes
-from tests.chaos.history import Read, Result
+from tests.chaos.history import Read, Result, Span
 from tests.chaos.rig import Rig
 from tests.support.waiting import eventually
 
@@ -36,10 +37,14 @@ WORKLOADS = [
 ]
 READERS_PER_POD, READ_PAUSE = 3, 0.01
 WRITERS_PER_POD, WRITE_PAUSE = 2, 0.04
+# How long a pod may need to connect again after a timeout.
+RECONNECT_SECONDS = 1
 NEAR_READER = str(Path(__file__).with_name("near_reader.py"))
 
 
-class Trial(Rig):
+class RandomRig(Rig):
+    """Its traffic never stops, and its faults strike at random moments."""
+
     delay = 0.5
     detection = 0.8
 
@@ -48,6 +53,49 @@ class Trial(Rig):
         self.faults = Counter()
         self._plan = Random(f"{seed} {kind} faults")
         self._traffic = []
+
+    def a_primary(self):
+        """The log's, at least half of the time."""
+        return self.random.choice([self.redis.primary(), self.random.choice(self.redis.shards)[0]])
+
+    async def lead_up(self):
+        await faults.a_while(self)
+
+    async def meanwhile(self):
+        await faults.a_while(self)
+
+    async def begin_loss(self):
+        await super().begin_loss()
+        await self.redis.allow_failovers(True)
+
+    async def replace_primary(self, node):
+        await self.redis.replaced(node)
+
+    async def _inflict(self, chosen, *where):
+        for fault in chosen:
+            await asyncio.sleep(self.random.uniform(0, self.delay))
+            await fault(self, *where)
+            self.faults[fault.__name__] += 1
+
+    async def _inflict_on_redis(self, fault):
+        await self._inflict([fault])
+        await self.redis.allow_failovers(False)
+
+    async def _stop_traffic(self, only=None):
+        tasks = [task for task in self._traffic if only in (None, task.get_name())]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _check_traffic(self):
+        """Raises what has ended a reader or a writer."""
+        for task in self._traffic:
+            if task.done() and not task.cancelled():
+                task.result()
+
+
+class Trial(RandomRig):
+    """The traffic is gRPC's."""
 
     async def play_round(self, on_redis, on_pods=None):
         """One fault in Redis, or none, while pods get faults of their own."""
@@ -59,7 +107,7 @@ class Trial(Rig):
         async with self._held.across_the_block():
             async with asyncio.TaskGroup() as group:
                 if on_redis:
-                    group.create_task(self._inflict([on_redis]))
+                    group.create_task(self._inflict_on_redis(on_redis))
                 for pod in pods:
                     group.create_task(self._inflict(self._plan.choices(on_pods, k=2), pod))
             await self.redis.settled()
@@ -95,28 +143,16 @@ class Trial(Rig):
         await self._stop_traffic()
         self._judge()
 
-    def a_primary(self):
-        """The log's, at least half of the time."""
-        return self.random.choice([self.redis.primary(), self.random.choice(self.redis.shards)[0]])
-
     def hot_keys(self, count):
         chosen = self.random.choices(self.workloads, k=count)
         return [(workload.name, workload.hot_key()) for workload in chosen]
 
     def keys_to_evict(self):
+        """Pairs of a namespace and a key."""
         return self.hot_keys(50) + [(self._held.name, key) for key in self._held.keys[::2]]
 
-    async def lead_up(self):
-        await faults.a_while(self)
-
-    async def meanwhile(self):
-        await faults.a_while(self)
-
-    async def replace_primary(self, node):
-        await self.redis.replaced(node)
-
     async def begin_loss(self):
-        if self.has_releases:  # 0.1.0 takes every value for a copy.
+        if self.has_releases:  # 0.2.0 ends sessions and counters with the copies.
             self.begin_wipe()
         await super().begin_loss()
 
@@ -126,9 +162,7 @@ class Trial(Rig):
         await self._start_servers()
         self.workloads = [kind(self) for kind in kinds]
         self._kept, self._held = probes.KeptInvalidation(self), probes.HeldLoads(self)
-        self._probes = [probes.Cold(self)]
-        if not self.has_releases:  # In 0.1.0 a key is missing for a moment while it is set.
-            self._probes.append(probes.Overwritten(self))
+        self._probes = [probes.Cold(self), probes.Overwritten(self)]
         everything = *self.workloads, *self._probes, self._kept, self._held
         self.source.workloads = {each.name: each for each in everything}
         for workload in self.workloads:
@@ -149,25 +183,30 @@ class Trial(Rig):
         }
         return {"redis": redis, "namespaces": namespaces, "shutdown_grace": 3}
 
-    async def _inflict(self, chosen, *where):
-        for fault in chosen:
-            await asyncio.sleep(self.random.uniform(0, self.delay))
-            await fault(self, *where)
-            self.faults[fault.__name__] += 1
-
     async def _recovered(self):
         await self._joined()
+        for workload in self.workloads:
+            await workload.recovered()
         for probe in self._probes:
             await probe.run()
         self._end_trouble()
 
     def _judge(self):
-        for task in self._traffic:
-            if task.done() and not task.cancelled():
-                task.result()
+        self._check_traffic()
         super()._judge()
 
+    async def _note_stalls(self):
+        """The proxies run on this loop, so a long pause of it, as for judging, cuts pods off."""
+        while True:
+            began = monotonic()
+            await asyncio.sleep(self.delay / 10)
+            if (ended := monotonic()) - began > self.delay:
+                self.history.counts["stalls of the checker"] += 1
+                for pod in self.pods:
+                    self.history.outages[pod.name].append(Span(began, ended + RECONNECT_SECONDS))
+
     def _start_traffic(self, near):
+        self._traffic.append(asyncio.create_task(self._note_stalls()))
         for pod in self.pods:
             self._traffic.append(asyncio.create_task(pod.follow_retries()))
             roles = [("reader", "read", READ_PAUSE)] * READERS_PER_POD
@@ -175,12 +214,6 @@ class Trial(Rig):
                 self._traffic.append(asyncio.create_task(self._repeat(pod, act, pause), name=role))
         if near:
             self._traffic += [asyncio.create_task(self._read_near(pod)) for pod in self.pods[:2]]
-
-    async def _stop_traffic(self, only=None):
-        tasks = [task for task in self._traffic if only in (None, task.get_name())]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _repeat(self, pod, act, pause):
         weights = [workload.weight for workload in self.workloads]

@@ -49,6 +49,9 @@ class ReadThrough:
     def settings_for(self, user):
         return self.settings()
 
+    async def recovered(self):
+        """Returns once every pod has reached the servers that only this workload uses."""
+
     async def is_settled(self):
         """Whether everything that it has changed has reached the fleet."""
         return True

@@ -3,8 +3,10 @@
 import asyncio
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from math import inf
 from time import monotonic
+from uuid import uuid4
 
 import grpc
 
@@ -15,6 +17,7 @@ from tests.chaos.source import dawdle
 from tests.chaos.workloads import DEADLINE, KEYS, ReadThrough
 from tests.support.postgres import PostgresServer
 from tests.support.topologies import Standalone
+from tests.support.waiting import eventually
 
 OUTBOX = {"tables": {"things": "id"}, "poll_interval": 0.2}
 
@@ -52,7 +55,6 @@ class Versioned(NoOrigin):
 
     async def start(self):
         self._versions = Counter()
-        self.terms = self.terms._replace(keeps_versions=not self.trial.has_releases)
 
     async def change(self, pod):
         key, draw = self.hot_key(), self.random.random()
@@ -97,8 +99,7 @@ class GetQuerySet(ReadThrough):
             return
         key, miss = self.random.choice(misses[:8])
         as_of = miss.as_of if self.random.random() < 0.8 else 0
-        # In 0.1.0 a version excuses a Set from the hold-off.
-        version = 0 if self.trial.has_releases else self.random.randint(0, 1)
+        version = self.random.randint(0, 1)
         record = self.new_record(key, monotonic(), version)
         await dawdle(self.random)
         self.history.values[record.value].loaded_until = monotonic()
@@ -151,7 +152,9 @@ class WriteBehind(Setting):
     async def start(self):
         self._queue = Standalone(self.trial.world)
         self._queue.network = self.trial.redis.network
-        await (await self._queue.start()).primary().ask("CONFIG", "SET", "appendonly", "yes")
+        # Redis stalls behind a slow fsync, which would be an outage that the history lacks.
+        durable = "appendonly", "yes", "appendfsync", "no"
+        await (await self._queue.start()).primary().ask("CONFIG", "SET", *durable)
         self._records = {key: self.new_record(key, -inf) for key in KEYS}
 
     def settings_for(self, user):
@@ -161,13 +164,22 @@ class WriteBehind(Setting):
             "write_behind": {"redis": self._queue.settings(user), "claim_ttl": 1},
         }
 
+    async def recovered(self):
+        """A pod's connection to the queue has its own backoff, which may outlast the fleet's."""
+        for pod in self.trial.pods:
+            await eventually(partial(self._reaches_queue, pod))
+
+    async def _reaches_queue(self, pod):
+        with suppress(grpc.RpcError):
+            return await pod.sidecar.get(f"never-read/{uuid4()}", namespace=self.name)
+
     async def invalidate(self, pod):
         """It changes nothing at the source, so it must bring no earlier write back."""
         change = Change(self.name, [], pod.name, monotonic())
         await self.send(pod, change, "Invalidate", {"keys": [self.hot_key()]})
 
     def load(self, key):
-        return self._records[key]
+        return self._records.get(key)
 
     def store(self, key, record):
         self._records[key] = pb.CacheRecord(value=record.value, tags=record.tags)

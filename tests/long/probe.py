@@ -20,7 +20,9 @@ def count_everything(*_):
         leaked.append(asyncio.ensure_future(asyncio.Event().wait()))
         leaked.append(os.open(os.devnull, os.O_RDONLY))
     gc.collect()
-    tasks = Counter(task.get_coro().__qualname__ for task in asyncio.all_tasks())
+    # A compiled coroutine has no name, but a class of its own.
+    coroutines = [task.get_coro() for task in asyncio.all_tasks()]
+    tasks = Counter(getattr(it, "__qualname__", type(it).__name__) for it in coroutines)
     objects = Counter(type(thing).__name__ for thing in gc.get_objects())
     report("census", tasks=tasks, objects=objects)
 

@@ -11,7 +11,7 @@ import uvloop
 
 from tests.long.origins import serve_origin
 from tests.long.traffic import ASIDE, WEIGHTS, Traffic, answer
-from tests.long.vitals import PROBED, memory, take_census, unfinished
+from tests.long.vitals import MIB, PROBED, memory, take_census, unfinished
 from tests.support.sidecar import NAMESPACE
 from tests.support.world import World
 
@@ -22,6 +22,8 @@ REST = 5
 BLIP_EVERY = 45
 MOST_GROWTH_MIB = 2
 MOST_NEW_OBJECTS = 1000
+# The notes for `pannier inspect` have a bound, tested in tests/ops, that this load does not reach.
+NOTES, NOTE_BYTES = ("Invalidated", "RefusalNote"), 300
 # Short times, so that everything that expires has reached its level when the warm-up ends.
 TIMES = {"ttl": 60, "l1_ttl": 30, "lease_ttl": 1, "min_version_ttl": 30}
 
@@ -87,14 +89,16 @@ async def examine(pod):
 
 def growth(warm, last):
     (warm_rss, before), (last_rss, after) = warm, last
-    if last_rss - warm_rss > MOST_GROWTH_MIB:
+    objects = after.objects - before.objects
+    notes_mib = sum(objects.pop(name, 0) for name in NOTES) * NOTE_BYTES / MIB
+    if last_rss - warm_rss - notes_mib > MOST_GROWTH_MIB:
         yield f"RSS grew from {warm_rss:.1f} to {last_rss:.1f} MiB"
     if after.descriptors > before.descriptors:
         yield f"descriptors grew from {before.descriptors} to {after.descriptors}"
     # A chore may have moved to this sidecar, with one task of its own.
     if (tasks := after.tasks - before.tasks).total() > 1:
         yield f"more tasks: {dict(tasks)}"
-    if (objects := after.objects - before.objects).total() > MOST_NEW_OBJECTS:
+    if objects.total() > MOST_NEW_OBJECTS:
         yield f"more objects: {objects.most_common(5)}"
 
 

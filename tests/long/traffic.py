@@ -114,7 +114,9 @@ class Traffic:
         try:
             await pod.get(self._fresh("slow"), timeout=0.05)
         except grpc.aio.AioRpcError as error:
-            if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+            # A load that would have to queue past its deadline is refused at once.
+            is_refused = "before the call's deadline" in error.details()
+            if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED and not is_refused:
                 raise
 
     async def load_aside(self, pod):

@@ -123,13 +123,28 @@ def test_a_labelled_pod_gets_the_sidecar(cluster):
     pod = cluster.admit(OPTED_IN, PLAIN)
     [sidecar], [app] = pod["spec"]["initContainers"], pod["spec"]["containers"]
     assert sidecar["restartPolicy"] == "Always"
-    assert sidecar["resources"]["limits"] == {"memory": "1504Mi"}
-    assert sidecar["startupProbe"]["httpGet"]["port"] == 7421
+    assert sidecar["resources"]["limits"] == {"memory": "1488Mi"}
+    assert sidecar["startupProbe"]["exec"]["command"][-1] in ADDRESS["value"]
     assert app["env"] == [ADDRESS]
     assert [mount["mountPath"] for mount in app["volumeMounts"]] == ["/run/pannier"]
-    assert {v["name"] for v in pod["spec"]["volumes"]} == {"pannier-run", "pannier-settings", "ca"}
+    assert {v["name"] for v in pod["spec"]["volumes"]} == {
+        "pannier-run",
+        "pannier-settings",
+        "pannier-redis-password",
+        "ca",
+    }
     assert pod["spec"]["imagePullSecrets"] == [{"name": "pull"}]
     assert pod["metadata"]["labels"] == OPTED_IN | {"pannier/fleet": "cache"}
+
+
+@pytest.mark.parametrize(("own", "grace"), [(30, 130), (600, 600)])
+def test_a_pod_that_ends_gets_a_jobs_sidecar(cluster, own, grace):
+    job = PLAIN | {"restartPolicy": "Never", "terminationGracePeriodSeconds": own}
+    spec = cluster.admit(OPTED_IN, job)["spec"]
+    [sidecar] = spec["initContainers"]
+    assert {"name": "PANNIER__JOB", "value": "true"} in sidecar["env"]
+    assert sidecar["resources"]["limits"] == {"memory": "210Mi"}
+    assert spec["terminationGracePeriodSeconds"] == grace
 
 
 def test_a_pod_keeps_what_it_has(cluster):

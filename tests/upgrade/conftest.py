@@ -1,10 +1,16 @@
 import pytest
 
-from benchmarks.support.versions import RELEASE, from_history
+from benchmarks.support.versions import RELEASES, from_history
 
 
 @pytest.fixture(scope="session")
-def release():
-    """The source of 0.1.0, from git's history."""
-    with from_history(RELEASE) as version:
+def last_release():
+    with from_history(RELEASES["0.2.0"]) as version:
+        yield version
+
+
+@pytest.fixture(scope="session")
+def first_release():
+    """It is run only to store data, which every later release must open."""
+    with from_history(RELEASES["0.1.0"]) as version:
         yield version

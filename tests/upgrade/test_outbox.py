@@ -18,13 +18,13 @@ AFTER = BEFORE | {"tables": {"things": {"keys": ["{id}"], "tags": ["shelf:{shelf
 
 @pytest.mark.parametrize("adds_tags", [False, True])
 async def test_no_change_is_lost_before_during_or_after_the_deploy(
-    world, postgres, redis, release, adds_tags
+    world, postgres, redis, first_release, adds_tags
 ):
     await postgres.execute(
         "CREATE TABLE things (id text PRIMARY KEY, body text, shelf int);"
         "INSERT INTO things VALUES ('a', 'old', 1), ('b', 'old', 1)"
     )
-    origin, env = postgres.settings(TAGGED), release.environment()
+    origin, env = postgres.settings(TAGGED), first_release.environment()
 
     async def start_released():
         namespace = {"outbox": BEFORE, **FOREVER}

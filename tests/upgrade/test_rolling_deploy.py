@@ -1,4 +1,4 @@
-"""The history checker on a fleet that goes from 0.1.0 to this version, pod by pod."""
+"""The history checker on a fleet that goes from 0.2.0 to this version, pod by pod."""
 
 import pytest
 
@@ -7,15 +7,15 @@ from tests.chaos import faults
 from tests.chaos.trial import Trial
 
 
-async def test_no_promise_is_broken_while_the_fleet_is_mixed(release):
-    async with Trial.running("standalone", 1, versions=[release] * 4) as trial:
+async def test_no_promise_is_broken_while_the_fleet_is_mixed(last_release):
+    async with Trial.running("standalone", 1, versions=[last_release] * 4) as trial:
         # Pods a and b keep the released client. Pod c reads mostly from Redis.
         a, b, c, d = trial.pods
         await trial.replace([a, c], WORKING_TREE)
         await trial.play_round(None)
         await trial.play_round(faults.restart_from_snapshot)
         # One pod is rolled back, and the deploy then goes on to its end.
-        await trial.replace([a], release)
+        await trial.replace([a], last_release)
         await trial.replace([b, d], WORKING_TREE)
         await trial.replace([a], WORKING_TREE)
         await trial.finish()

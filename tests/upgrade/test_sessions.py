@@ -4,7 +4,7 @@ import asyncio
 import subprocess
 import sys
 
-from benchmarks.support.versions import WORKING_TREE, from_history
+from benchmarks.support.versions import WORKING_TREE
 from tests.support.sidecar import NAMESPACE
 
 SITE = f"""
@@ -41,10 +41,9 @@ async def run(version, code, *arguments):
     )
 
 
-async def test_a_session_and_a_counter_outlast_the_upgrade(world, redis):
-    release = world.enter_context(from_history("ea579b6"))
-    old = await world.sidecar_process(redis, launch={"env": release.environment()})
-    session_key = await run(release, WRITE, old.address)
+async def test_a_session_and_a_counter_outlast_the_upgrade(world, redis, last_release):
+    old = await world.sidecar_process(redis, launch={"env": last_release.environment()})
+    session_key = await run(last_release, WRITE, old.address)
     await old.terminate()
     new = await world.sidecar(redis)
     await new.invalidate(all=True, copies_only=True)

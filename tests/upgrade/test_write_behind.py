@@ -9,10 +9,12 @@ from tests.write_behind.support import behind, drained, put
 __all__ = ["ledger", "redis"]
 
 
-async def test_waiting_claimed_and_dead_writes_all_reach_the_origin(world, redis, ledger, release):
+async def test_waiting_claimed_and_dead_writes_all_reach_the_origin(
+    world, redis, ledger, first_release
+):
     origin, namespace = ledger.settings(timeout=60), behind(claim_ttl=0.5)
     old = await world.sidecar_process(
-        redis, origin, namespace, launch={"env": release.environment()}
+        redis, origin, namespace, launch={"env": first_release.environment()}
     )
     ledger.refused_values.add(b"refused")
     await put(old, "dead", b"refused", version=3, tags=["é"])

@@ -115,7 +115,7 @@ class Round(Rig):
         So the tokens of the calls that return reach a pod that has the log only up to just before.
         """
         a, b, c = self.pods
-        await self._reach_fleet(a)
+        await self.reach_fleet(a)
         # A purge cannot return while a member is deaf.
         calls = [call for cell, call in self._wire_calls.items() if "purge" not in cell.key]
         with self.redis.network.silence(c.name):
@@ -177,7 +177,7 @@ class Round(Rig):
     async def _prime(self):
         # On pod b, whose connection so learns the scripts that Redis may later forget.
         await _each(cell.prime(self.pods[1]) for cell in self._all_cells)
-        await self._reach_fleet(self.pods[1])
+        await self.reach_fleet(self.pods[1])
         replies = await self.read(self.pods, [cell for cell in self._all_cells if cell.is_cached])
         assert all(reply.outcome == pb.OUTCOME_FOUND for reply in replies), "a key has no value"
 
@@ -217,6 +217,10 @@ class Round(Rig):
             self._wire_calls[cell] = call = asyncio.create_task(cell.end())
             self._read_backs.append(asyncio.create_task(self._read_back_after(call, cell)))
         await _after_earlier_calls(b)
+        # A batch is the first half of a crowd, so as many calls again stand behind these.
+        padding = [b.sidecar.invalidate("padding", namespace=IDLE) for _ in cells]
+        self._read_backs.append(asyncio.gather(*padding, return_exceptions=True))
+        await _after_earlier_calls(b)
         self._hold.step()
         await first
         # A Cluster's log is told only of the keys that their shard has changed in this round trip.
@@ -230,7 +234,7 @@ class Round(Rig):
     async def _recover(self):
         await self.redis.settled()
         for pod in self._free_pods():
-            await self._reach_fleet(pod)
+            await self.reach_fleet(pod)
         await self._joined()
         self._end_trouble()
 
@@ -245,10 +249,10 @@ class Round(Rig):
         for hold in self._hold, *self._late_holds:
             await hold.deliver()
         await asyncio.gather(*self._read_backs)
-        await self._reach_fleet(self.pods[1])
+        await self.reach_fleet(self.pods[1])
         self._wire_outage.ended = monotonic()
 
-    async def _reach_fleet(self, pod):
+    async def reach_fleet(self, pod):
         """Returns once the pod has logged all its changes, and every member has applied them."""
 
         async def purge():
@@ -307,6 +311,19 @@ async def deliver_the_fills_late(rig):
     await rig.lead_up()
     await rig.end_into_a_hold()
     await rig.time_out_wire()
+
+
+async def evict_and_deliver_late(rig):
+    """The pod's next requests write to the evicted keys, which then look as if nothing was lost."""
+    await faults.evict_keys(rig)
+    await rig.time_out_wire()
+
+
+async def deliver_late_to_evicted_keys(rig):
+    """The keys have lost even what the pod's next requests left in them."""
+    await deliver_late(rig)
+    await rig.reach_fleet(rig.pods[1])
+    await faults.evict(rig)
 
 
 async def stall_redis(rig):
@@ -371,6 +388,8 @@ _ANYWHERE = [
     deliver_late,
     deliver_the_second_trip_late,
     deliver_the_fills_late,
+    evict_and_deliver_late,
+    deliver_late_to_evicted_keys,
     stall_redis,
     faults.restart_cleanly,
     faults.restart_from_snapshot,

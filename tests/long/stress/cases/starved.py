@@ -42,10 +42,11 @@ async def hits_on_a_quarter_core(pod):
     return Counter(OK=report.calls, percent_of_its_share=percent)
 
 
-async def look_ups_on_a_quarter_core(stage, offer):
-    """Twice the L2 look-ups that it can make arrive, with 2 s deadlines, and then a third of them.
+async def look_ups_on_a_quarter_core(stage, offer, floor):
+    """Twice the L2 look-ups that it can make arrive, then ten times as many, and then a third.
 
-    `offer` returns how many replies were in time, and how many calls there were.
+    They have 2 s deadlines. `offer` returns how many replies were in time, and how many calls there
+    were. At twice, the replies must be `floor` percent of what its CPU time can serve.
     """
     pod = await stage.start(max_entries=100)
     await load(pod, keys=KEYS, method="Set", calls=KEYS, streams=500)
@@ -55,16 +56,17 @@ async def look_ups_on_a_quarter_core(stage, offer):
         return await on_a_quarter_core(pod, work), cpu_seconds(pod) - before
 
     steady, seconds = await measure(load(pod, keys=KEYS, tiers="l1,l2", streams=400, seconds=3))
-    rate, capacity = steady.calls / steady.seconds, steady.calls / seconds
-    (in_time, _), seconds = await measure(offer(pod, 2 * rate, 10))
-    percent = round(100 * in_time / seconds / capacity)
-    # A refusal costs about a quarter of a look-up, so at this rate they take much of the CPU.
-    assert percent >= 35, f"{percent}% of what its CPU time can serve reached callers"
-    (afterwards, offered), _ = await measure(offer(pod, rate / 3, 2))
+    capacity, counts = steady.calls / seconds, Counter()
+    for overload in 2, 10:
+        (in_time, _), seconds = await measure(offer(pod, overload * capacity / 4, 20 / overload))
+        counts["OK"] += in_time
+        counts[f"percent_at_{overload}x"] = round(100 * in_time / seconds / capacity)
+    assert counts["percent_at_2x"] >= floor, f"too few replies were in time: {counts}"
+    (afterwards, offered), _ = await measure(offer(pod, capacity / 12, 2))
     assert afterwards == offered
     assert not await pod.metric("cache_trust_lost_total")
     refused = await pod.metric("cache_transport_shed_total", cause="late_read")
-    return Counter(OK=in_time, RESOURCE_EXHAUSTED=int(refused), percent_of_its_share=percent)
+    return Counter(counts, RESOURCE_EXHAUSTED=int(refused))
 
 
 @case
@@ -74,7 +76,8 @@ async def l2_gets_on_a_quarter_core(stage):
         report = await load(pod, **calls, rate=rate, seconds=seconds, may_fail=True)
         return report.calls, report.calls + sum(report.failures.values())
 
-    return await look_ups_on_a_quarter_core(stage, offer)
+    # To read a call and refuse it costs about a quarter of a look-up, which leaves less for those.
+    return await look_ups_on_a_quarter_core(stage, offer, floor=55)
 
 
 @case
@@ -103,4 +106,4 @@ async def l2_stream_on_a_quarter_core(stage):
                 body.clear()
         return in_time, count
 
-    return await look_ups_on_a_quarter_core(stage, partial(asyncio.to_thread, offer))
+    return await look_ups_on_a_quarter_core(stage, partial(asyncio.to_thread, offer), floor=90)
