@@ -55,6 +55,11 @@ def set_(cache: BaseCache, value: Any) -> float:
     return timed(lambda: cache.set(KEYS[0], value), None)
 
 
+def set_many(cache: BaseCache, value: Any) -> float:
+    values = dict.fromkeys(KEYS, value)
+    return timed(lambda: cache.set_many(values), [])
+
+
 def incr(cache: BaseCache, value: Any) -> float:
     cache.set("count", 0)
     return timed(lambda: cache.incr("count") > 0, True)
@@ -106,6 +111,7 @@ def report(rows: Mapping[str, Mapping[str, float]]) -> None:
         row = rows[name := f"get, {value}"]
         targets.at_least(f"{name}: RedisCache / hot", row[REDIS] / row[HOT], 5)
         targets.at_most(f"{name}: sidecar / RedisCache", row[SIDECAR] / row[REDIS], 1.2)
+    targets.at_most("set: sidecar / RedisCache", rows["set"][SIDECAR] / rows["set"][REDIS], 2.5)
     targets.print()
 
 
@@ -120,7 +126,8 @@ def main() -> None:
             start_servers(stack)
             rows = {f"get, {name}": measure(get, value, turns) for name, value in VALUES.items()}
             aget = aget_on(stack.enter_context(asyncio.Runner()))
-            others = {"aget": aget, "get_many of 20": get_many, "set": set_, "incr": incr}
+            others = {"aget": aget, "get_many of 20": get_many, "set": set_}
+            others |= {"set_many of 20": set_many, "incr": incr}
             rows |= {name: measure(work, VALUES[SMALL], turns) for name, work in others.items()}
     except BenchmarkError as error:
         parser.exit(1, f"{error}\n")

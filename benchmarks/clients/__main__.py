@@ -106,11 +106,11 @@ def report(language: str, times: Times, targets: Targets) -> None:
     rows = [[f"{a} / {b}", *(f"{t[a] / t[b]:.3g}" for t in each)] for a, b in RATIOS]
     print_table(f"{language}: ratios of time", columns, rows)
     for load, t in times.items():
+        name = f"{language}, {load}:"
+        targets.at_most(f"{name} sidecar hit / far GET", t[SIDECAR] / t[FAR_REDIS], 1)
         if load.callers == 1:
-            name = f"{language}, {load.size:,} B:"
             targets.at_least(f"{name} GET / near hit", t[REDIS] / t[NEAR], 10)
             targets.at_most(f"{name} sidecar hit / GET", t[SIDECAR] / t[REDIS], 2)
-            targets.at_most(f"{name} sidecar hit / far GET", t[SIDECAR] / t[FAR_REDIS], 1)
 
 
 def main() -> None:

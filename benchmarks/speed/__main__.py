@@ -1,4 +1,4 @@
-"""Measures Pannier beside a Go sidecar, row by row, and checks every reply."""
+"""Measures Pannier beside a Go sidecar, and its Redis port beside Redis and twemproxy."""
 
 import argparse
 import sys
@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.support import go, processes
-from benchmarks.support.versions import RELEASE, from_history
+from benchmarks.support.versions import from_history
 
-from . import bulk, idle, reads, tags, writes
+from . import bulk, idle, reads, redis_port, tags, writes
 from .bench import Bench
 from .table import Table
 
@@ -26,7 +26,11 @@ ROWS = {
     "prewarm": bulk.prewarm,
     "postgres": bulk.cold_get_many,
     "tags": tags.unrelated_tags,
+    "follow": writes.following,
     "idle": idle.start_and_idle,
+    "port-hits": redis_port.hits,
+    "port-far": redis_port.far_hits,
+    "port-through": redis_port.passing_through,
 }
 
 
@@ -37,12 +41,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=0.75, help="about how long one round lasts")
     add("--rounds", type=int, default=3, help="the rounds behind each median")
     add("--keys", type=int, default=500_000, help="the keys of many-keys")
-    add(
-        "--baseline",
-        metavar="COMMIT",
-        help=f"measure this commit in every row. Without it, {RELEASE} is measured in the rows "
-        "whose floor refers to it",
-    )
+    add("--baseline", metavar="COMMIT", default="", help="measure this commit too")
+    add("--uncompiled", action="store_true", help="measure the uncompiled source too")
     add("--plot", type=Path, metavar="FILE", help="draw the ratios to Go")
     add("--stock-go", action="store_true", help="leave grpc-go's settings at their defaults")
     add(
@@ -56,13 +56,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    commit = args.baseline or RELEASE
     print(f"{processes.describe_machine()}\nThe peer is built by {go.describe_peer()}.")
     processes.take_client_core()
-    table, stolen = Table(commit), processes.watch_steal()
+    table, stolen = Table(args.baseline), processes.watch_steal()
     with ExitStack() as stack:
-        needs = from_history(commit), go.origin(), go.origin(grpc=True)
-        bench = Bench(args, table, *map(stack.enter_context, needs))
+        baseline = stack.enter_context(from_history(args.baseline)) if args.baseline else None
+        origins = map(stack.enter_context, (go.origin(), go.origin(grpc=True)))
+        bench = Bench(args, table, baseline, *origins)
         for name in args.only or ROWS:
             with bench.stack:
                 ROWS[name](bench)

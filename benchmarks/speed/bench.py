@@ -13,10 +13,10 @@ from typing import Any
 
 from benchmarks.support import go, processes
 from benchmarks.support.processes import SERVER_CORE, Server
-from benchmarks.support.versions import WORKING_TREE, Version
+from benchmarks.support.versions import UNCOMPILED, WORKING_TREE, Version
 from pannier.v1 import cache_pb2 as pb
 
-from .table import BASELINE, GO, PANNIER, Row, Sample, Table
+from .table import BASELINE, GO, PANNIER, SOURCE, Row, Sample, Table
 
 # The namespaces. The Go peer ignores a call's namespace, and always loads over HTTP.
 HTTP, BATCHING, TAGGED, ASIDE = "http", "batching", "tagged", "aside"
@@ -67,7 +67,7 @@ class Fleet:
 
     name: str
     version: Version | None
-    """None for the Go peer."""
+    """None for a peer."""
     redis: Server
     bench: "Bench"
     _next_key: int = 0
@@ -121,16 +121,18 @@ class Fleet:
 class Bench:
     args: argparse.Namespace
     table: Table
-    baseline: Version
+    baseline: Version | None
     http_origin: Server
     batching_origin: Server
     stack: ExitStack = field(default_factory=ExitStack)
     """Holds the servers of the row that is being measured."""
 
-    def fleets(self, *, has_go: bool = True, needs_baseline: bool = False) -> list[Fleet]:
+    def fleets(self, *, has_go: bool = True) -> list[Fleet]:
         versions: dict[str, Version | None] = {GO: None} if has_go else {}
-        if needs_baseline or self.args.baseline:
+        if self.baseline:
             versions[BASELINE] = self.baseline
+        if self.args.uncompiled:
+            versions[SOURCE] = UNCOMPILED
         versions[PANNIER] = WORKING_TREE
         return [
             Fleet(name, version, self.stack.enter_context(processes.redis_server()), self)

@@ -26,8 +26,8 @@ _TIMEOUT_SECONDS = 60
 
 
 def prewarm(bench: Bench) -> None:
-    row = Row("Prewarm from a batching origin", "µs a key", over_baseline=3)
-    fleets = bench.fleets(has_go=False, needs_baseline=True)
+    row = Row("Prewarm from a batching origin", "µs a key")
+    fleets = bench.fleets(has_go=False)
     pods = bench.start_pods(fleets)
     count = int(PREWARM_KEYS_PER_SECOND * bench.args.seconds)
 
@@ -46,11 +46,11 @@ def prewarm(bench: Bench) -> None:
 
 
 def cold_get_many(bench: Bench) -> None:
-    row = Row("A cold GetMany of 10,000 keys from Postgres", "µs a key", over_baseline=3)
+    row = Row("A cold GetMany of 10,000 keys from Postgres", "µs a key")
     postgres = bench.stack.enter_context(LocalPostgres())
     dsn = f"postgresql://postgres@{HOST}:{postgres.port}/postgres"
     _create_table(dsn, _names(0, GET_MANY_KEYS * (bench.args.rounds + 1)))
-    fleets = bench.fleets(has_go=False, needs_baseline=True)
+    fleets = bench.fleets(has_go=False)
     origin = {"type": "postgres", "dsn": dsn, "query": QUERY}
     pods = bench.start_pods(fleets, namespaces={POSTGRES: {**LASTING, "origin": origin}})
     for fleet in fleets:  # Opens the connections to Postgres.

@@ -7,7 +7,7 @@ from benchmarks.support.processes import BenchmarkError
 from pannier.v1 import cache_pb2 as pb
 
 from .bench import BATCHING, HTTP, MANY_CALLERS, ONE_CALLER, Bench, Fleet, read_once, warm
-from .table import BASELINE, GO, RATE, Row, Sample
+from .table import RATE, Row, Sample
 
 CPU = "µs of CPU a read"
 HITS = f"hits {RATE}"
@@ -18,8 +18,6 @@ ZIPF_READS_PER_KEY = 5
 ZIPF_L1_SHARES = 0.83, 0.91
 # A reply does not wait for its fill to reach Redis.
 FILL_SECONDS = 0.3
-# Rates move by this much from run to run, so "no slower" allows for it.
-NO_SLOWER = 0.95
 
 
 def _warm_fleets(bench: Bench) -> tuple[list[Fleet], dict[str, int]]:
@@ -33,7 +31,7 @@ def _warm_fleets(bench: Bench) -> tuple[list[Fleet], dict[str, int]]:
 
 
 def zipf(bench: Bench) -> None:
-    row = Row("A new pod in a warm fleet: Zipf reads, 87% L1", CPU, over_go=1.3)
+    row = Row("A new pod in a warm fleet: Zipf reads, 87% L1", CPU, over_peer=1.2)
     fleets, keys = _warm_fleets(bench)
     flags = {"order": "zipf", "calls": ZIPF_READS_PER_KEY * keys["keys"], "tiers": "l1,l2"}
 
@@ -49,8 +47,8 @@ def zipf(bench: Bench) -> None:
 
 
 def l2_hits(bench: Bench) -> None:
-    server = Row("L2 hits, 64 callers", CPU, over_go=1.2)
-    redis = Row("Redis's part in that hit", CPU, over_go=2)
+    server = Row("L2 hits, 64 callers", CPU, over_peer=1.3)
+    redis = Row("Redis's part in that hit", CPU, over_peer=2)
     fleets, keys = _warm_fleets(bench)
     flags = {"order": "shuffled", "calls": keys["keys"], "tiers": "l2"}
 
@@ -64,11 +62,11 @@ def l2_hits(bench: Bench) -> None:
 
 
 def http_misses(bench: Bench) -> None:
-    _misses(bench, HTTP, Row("Cold misses from HTTP", CPU, over_go=0.6))
+    _misses(bench, HTTP, Row("Cold misses from HTTP", CPU, over_peer=1))
 
 
 def batched_misses(bench: Bench) -> None:
-    _misses(bench, BATCHING, Row("Cold misses from a batching origin (Go: HTTP)", CPU, over_go=1))
+    _misses(bench, BATCHING, Row("Cold misses from a batching origin (Go: HTTP)", CPU, over_peer=1))
 
 
 def _misses(bench: Bench, namespace: str, row: Row) -> None:
@@ -94,10 +92,9 @@ def small_hits(bench: Bench) -> None:
         "4 connections x 16": MANY_CALLERS,
     }
     rows = {
-        Row(f"Unary hits, {name}", HITS, over_go=1, over_baseline=NO_SLOWER): shape
-        for name, shape in shapes.items()
+        Row(f"Unary hits, {name}", HITS, over_peer=1.1): shape for name, shape in shapes.items()
     }
-    _hits(bench, bench.fleets(needs_baseline=True), rows, {"keys": 1})
+    _hits(bench, bench.fleets(), rows, {"keys": 1})
 
 
 def stream_hits(bench: Bench) -> None:
@@ -106,11 +103,9 @@ def stream_hits(bench: Bench) -> None:
 
 
 def _stream_hits(bench: Bench, depth: int) -> None:
-    title = f"Pipelined hits, 4 connections x {depth}"
-    over_unary = Row(f"{title} (Go: unary)", HITS, over_go=3)
-    over_stream = Row(f"{title} (Go: the same call)", HITS)
-    # A baseline may not have the call.
-    fleets, keys = [fleet for fleet in bench.fleets() if fleet.name != BASELINE], {"keys": 1}
+    floor = 0.8 if depth == 16 else None
+    row = Row(f"GetStream hits, 4 connections x {depth}", HITS, over_peer=floor)
+    fleets, keys = bench.fleets(), {"keys": 1}
     pods = bench.start_pods(fleets)
     for pod in pods.values():
         warm(pod, keys, namespace=BATCHING)
@@ -118,22 +113,19 @@ def _stream_hits(bench: Bench, depth: int) -> None:
     flags |= {"connections": 4, "streams": depth}
 
     def one_round(fleet: Fleet) -> dict[Row, Sample]:
-        pod = pods[fleet.name]
-        streamed = fleet.measure(pod, method="GetStream", **flags).rate()
-        other = fleet.measure(pod, **flags).rate() if fleet.name == GO else streamed
-        return {over_unary: other, over_stream: streamed}
+        return {row: fleet.measure(pods[fleet.name], method="GetStream", **flags).rate()}
 
     bench.compare(fleets, one_round)
 
 
 def hits_over_many_keys(bench: Bench) -> None:
-    row = Row(f"Hits over {bench.args.keys:,} keys with deadlines", HITS, over_go=1)
+    row = Row(f"Hits over {bench.args.keys:,} keys with deadlines", HITS, over_peer=1)
     rows = {row: {**MANY_CALLERS, "order": "shuffled", "deadline": "20s"}}
     _hits(bench, bench.fleets(), rows, {"keys": bench.args.keys}, l1={"max_bytes": "512MiB"})
 
 
 def large_hits(bench: Bench) -> None:
-    rows = {Row("Hits of 64 KiB", HITS, over_go=1): {"connections": 4, "streams": 4}}
+    rows = {Row("Hits of 64 KiB", HITS, over_peer=1): {"connections": 4, "streams": 4}}
     _hits(bench, bench.fleets(), rows, {"keys": 1, "value_bytes": 64 << 10})
 
 

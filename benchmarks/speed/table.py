@@ -1,6 +1,7 @@
 """The table's rows, each with the floor that it must reach."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.support.results import print_table
 
-GO, PANNIER, BASELINE = "Go", "Pannier", "baseline"
+GO, PANNIER, SOURCE, BASELINE = "Go", "Pannier", "uncompiled", "baseline"
 RATE = "a second"
 
 
@@ -25,10 +26,9 @@ class Sample(NamedTuple):
 class Row:
     title: str
     unit: str
-    over_go: float | None = None
-    """The floor of Pannier's speed over Go's."""
-    over_baseline: float | None = None
-    """The floor of Pannier's speed over the baseline's."""
+    peer: str = GO
+    over_peer: float | None = None
+    """The floor of Pannier's speed over the peer's."""
     at_least: float | None = None
     at_most: float | None = None
 
@@ -38,7 +38,7 @@ class Row:
         cells = {"": f"{self.title}, {self.unit}"}
         cells |= {name: _format(median.figure) for name, median in medians.items()}
         floors: dict[str, bool] = {}
-        for name, floor in (GO, self.over_go), (BASELINE, self.over_baseline):
+        for name, floor in (self.peer, self.over_peer), (BASELINE, None):
             if name in medians and self.at_least is self.at_most is None:
                 speedup = self._speedup(ours, medians[name].figure)
                 cells[f"over {name}"] = f"{speedup:.2f}x"
@@ -60,25 +60,30 @@ class Row:
 class Table:
     def __init__(self, baseline: str) -> None:
         self._baseline = baseline
-        self._rows: list[dict[str, str]] = []
+        self._rows: dict[str, list[dict[str, str]]] = defaultdict(list)
+        """By peer."""
 
     def add(self, row: Row, samples: Mapping[str, Sequence[Sample]]) -> None:
         """Also prints each round's figure, so that noise shows."""
-        self._rows.append(row.cells(samples))
+        self._rows[row.peer].append(row.cells(samples))
         print(f"\n{row.title}, {row.unit}")
         for name, each in samples.items():
             figures = " ".join(f"{_format(sample.figure):>9}" for sample in each)
             note = statistics.median_low(each).note
-            print(f"  {self._named(name):<9}{figures}  {note}".rstrip(), flush=True)
+            print(f"  {self._named(name):<11}{figures}  {note}".rstrip(), flush=True)
 
     def print(self) -> None:
-        columns = "", GO, BASELINE, PANNIER, f"over {GO}", f"over {BASELINE}", "floor", "met"
-        rows = [[self._named(row.get(column, "")) for column in columns] for row in self._rows]
+        """Prints one table for each peer."""
         title = "Medians. A ratio is Pannier's speed over the other's, so more is better."
-        print_table(title, list(map(self._named, columns)), rows)
+        for peer, rows in self._rows.items():
+            ratios = f"over {peer}", f"over {BASELINE}"
+            wanted = "", peer, BASELINE, SOURCE, PANNIER, *ratios, "floor", "met"
+            columns = [column for column in wanted if any(column in row for row in rows)]
+            cells = [[self._named(row.get(column, "")) for column in columns] for row in rows]
+            print_table(title, list(map(self._named, columns)), cells)
 
     def draw(self, path: Path) -> None:
-        rows = [row for row in reversed(self._rows) if f"over {GO}" in row]
+        rows = [row for row in reversed(self._rows[GO]) if f"over {GO}" in row]
         ratios = [float(row[f"over {GO}"].removesuffix("x")) for row in rows]
         figure = Figure(figsize=(9, 0.8 + 0.27 * len(rows)), layout="constrained")
         axes = figure.subplots()

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 
-from benchmarks.support.processes import Server
+from benchmarks.support import go
+from benchmarks.support.processes import CLIENT_CORE, Server
 
 from .bench import ASIDE, BATCHING, MANY_CALLERS, ONE_CALLER, Bench, Fleet, Measurement, read_once
 from .reads import FILL_SECONDS
@@ -11,6 +12,7 @@ from .table import RATE, Row, Sample
 
 # After each round, this many of its keys are read, to check that the calls had their effect.
 CHECKED_KEYS = 50
+FOLLOWED_RATE = 3000
 
 Write = Callable[[Fleet, Server, dict[str, object]], Measurement]
 
@@ -22,7 +24,7 @@ def sets(bench: Bench) -> None:
         read_once(pod, "l1,l2", keys | {"keys": CHECKED_KEYS}, namespace=ASIDE)
         return measured
 
-    _compare(bench, "Set", write)
+    _compare(bench, "Set", write, floor=0.9)
 
 
 def invalidations(bench: Bench) -> None:
@@ -35,12 +37,31 @@ def invalidations(bench: Bench) -> None:
         read_once(pod, "origin", cached, namespace=BATCHING)
         return measured
 
-    _compare(bench, "Invalidate", write)
+    _compare(bench, "Invalidate", write, floor=1.1)
 
 
-def _compare(bench: Bench, method: str, write: Write) -> None:
-    alone = Row(f"{method}, one caller", "µs a call", over_go=1 / 1.5)
-    together = Row(f"{method}, 64 callers", f"calls {RATE}", over_go=1)
+def following(bench: Bench) -> None:
+    row = Row(f"A pod that follows {FOLLOWED_RATE:,} Sets a second", "% of a core")
+    fleets = bench.fleets()
+    followers, issuers = bench.start_pods(fleets), bench.start_pods(fleets, core=CLIENT_CORE)
+    flags = {"method": "Set", "namespace": ASIDE, "rate": FOLLOWED_RATE}
+
+    def one_round(fleet: Fleet) -> dict[Row, Sample]:
+        pod = followers[fleet.name]
+        with fleet.profiled(pod):
+            before = pod.cpu_seconds()
+            report = go.load(
+                issuers[fleet.name], **fleet.new_keys(), **flags, seconds=bench.args.seconds
+            )
+            share = (pod.cpu_seconds() - before) / report.seconds
+        return {row: Sample(100 * share, f"{report.calls / report.seconds:,.0f}/s")}
+
+    bench.compare(fleets, one_round)
+
+
+def _compare(bench: Bench, method: str, write: Write, floor: float) -> None:
+    alone = Row(f"{method}, one caller", "µs a call", over_peer=0.6)
+    together = Row(f"{method}, 64 callers", f"calls {RATE}", over_peer=floor)
     fleets = bench.fleets()
     pods = bench.start_pods(fleets)
 

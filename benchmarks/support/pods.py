@@ -90,7 +90,7 @@ class Pod:
     async def fill(self, namespace: str, records: dict[str, pb.CacheRecord]) -> None:
         """Leases keys that are not cached, and fills them."""
         request = pb.GetManyRequest(namespace=namespace, keys=records, want_lease=True)
-        misses = (await self.api.call("GetMany", request)).results
+        misses = await self.api.call("GetMany", request)
         fills = [
             pb.FillRequest(key=key, lease=miss.lease, record=record)
             for (key, record), miss in zip(records.items(), misses, strict=True)

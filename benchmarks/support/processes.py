@@ -19,6 +19,7 @@ import psutil
 import yaml
 
 from examples.shortener.local_postgres import free_port
+from pannier_sidecar.build import describe_build
 
 from .versions import WORKING_TREE, Version, interpreter
 
@@ -81,7 +82,8 @@ def describe_machine() -> str:
     python, build = interpreter()
     return (
         f"{model} ({platform.machine()}), {len(_CORES)} cores. "
-        f"Sidecars run on {output_of([python, '-V']).strip()}: {python}, {build}."
+        f"Sidecars run on {output_of([python, '-V']).strip()}: {python}, {build}. "
+        f"Pannier is {describe_build()}."
     )
 
 
@@ -172,3 +174,14 @@ def sidecar(
         environment = version.environment()
         with serving(command, port, core=core, probe=probe, environment=environment) as server:
             yield server
+
+
+@contextmanager
+def redis_port(
+    redis: Server, prefixes: list[str], version: Version = WORKING_TREE
+) -> Iterator[Server]:
+    """Runs a sidecar in front of `redis`, and gives the port that Redis clients connect to."""
+    port = free_port()
+    proxy = {"listen": [f"{HOST}:{port}"], "url": f"redis://{redis.address}", "cache": prefixes}
+    with sidecar({"redis_proxy": proxy}, version=version) as server:
+        yield Server(server.process, port)

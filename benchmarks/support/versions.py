@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from pannier_sidecar.build import describe_build
+
 ROOT = Path(__file__).parents[2]
-RELEASE = "cf5e7d7"
-"""The commit of 0.1.0."""
+RELEASES = {"0.1.0": "cf5e7d7", "0.2.0": "ea579b6"}
+"""The commit of each."""
 
 _PACKAGE_FOLDERS = "client", "sidecar"
 _SYSTEM_PYTHON = Path(f"/usr/bin/python{sysconfig.get_python_version()}")
@@ -38,18 +40,23 @@ class Version:
     """A source tree. It runs with the third-party packages of this environment."""
 
     tree: Path = ROOT
+    folders: tuple[str, ...] = _PACKAGE_FOLDERS
 
     def environment(self) -> dict[str, str]:
-        folders = [*(self.tree / name for name in _PACKAGE_FOLDERS), sysconfig.get_path("platlib")]
+        folders = [*(self.tree / name for name in self.folders), sysconfig.get_path("platlib")]
         return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
-WORKING_TREE = Version()
+UNCOMPILED = Version()
+COMPILED = Version(folders=("client", "build/compiled"))
+"""What `make compile` builds."""
+WORKING_TREE = COMPILED if describe_build().endswith("compiled") else UNCOMPILED
+"""The build that this process has imported."""
 
 
 @contextmanager
 def from_history(commit: str) -> Iterator[Version]:
-    command = ["git", "-C", ROOT, "archive", "--end-of-options", commit, *_PACKAGE_FOLDERS]
+    command = ["git", "-C", ROOT, "archive", "--end-of-options", commit]
     archive = subprocess.run(command, capture_output=True)
     if archive.returncode:
         raise LookupError(
