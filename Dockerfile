@@ -1,13 +1,15 @@
-# Any image with Python 3.11 or later, its venv module, glibc, a shell and CA certificates.
+# Any image with Python 3.11 or later, its venv module, glibc, bash and CA certificates.
+# It needs apt too, unless it has a C compiler and Python's headers.
 ARG BASE_IMAGE=python:3.15-slim
 
 FROM ${BASE_IMAGE} AS build
 RUN python3 -m venv /opt/pannier
 WORKDIR /src
 COPY . .
-# Wheels only, so that no stage needs a compiler.
-RUN /opt/pannier/bin/pip install --no-cache-dir --only-binary :all: \
-        -c constraints.txt ".[postgres,otel]" \
+RUN scripts/install_programs.sh dev
+# The daemon is the only thing that is compiled here.
+RUN PANNIER_COMPILE=1 PIP_CONSTRAINT=/src/constraints.txt PIP_BUILD_CONSTRAINT=/src/constraints.txt \
+        /opt/pannier/bin/pip install --no-cache-dir --only-binary :all: ".[postgres,otel]" \
     && /opt/pannier/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE_IMAGE}

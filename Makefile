@@ -1,19 +1,26 @@
 PYTHON ?= python3
-# Tests mostly wait, so two at a time suit even two cores.
-WORKERS ?= 2
+# Tests wait for much of their time, so three at a time suit even two cores.
+WORKERS ?= 3
 VENV := .venv
 SUITES := build/django-suites
+REDIS_SUITES := build/redis-suites
+COMPILED := build/compiled
+COMPILED_WHEEL := build/compiled-wheel
+# Before a command, this has it run the compiled daemon in place of the source.
+WITH_COMPILED := PYTHONPATH=$(CURDIR)/$(COMPILED)
+PYTEST := $(VENV)/bin/pytest --numprocesses $(WORKERS) --dist loadgroup
 export PATH := $(CURDIR)/$(VENV)/bin:$(CURDIR)/node_modules/.bin:$(CURDIR)/build/tools/bin:$(PATH)
 PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate bench chaos matrix django-suites test-versions image-test clean
+.PHONY: demo test lint generate compile dist bench chaos matrix stress django-suites redis-suites test-versions image-test clean
 
 demo: $(VENV)/.run
 	$(VENV)/bin/pannier demo
 
-test: lint
+test: lint compile
 	scripts/install_programs.sh test
-	$(VENV)/bin/pytest --numprocesses $(WORKERS) --dist loadgroup
+	$(WITH_COMPILED) $(PYTEST) -m "not uncompiled"
+	$(PYTEST) -m "uncompiled or both_builds"
 
 lint: $(VENV)/.dev node_modules/.installed
 	$(VENV)/bin/ruff check
@@ -25,30 +32,48 @@ lint: $(VENV)/.dev node_modules/.installed
 	npm run --silent --prefix client/node/test lint
 	scripts/install_programs.sh go
 	scripts/lint_go.sh
+	go tool -C scripts/go actionlint $(CURDIR)/.github/workflows/*.yml
 	scripts/install_programs.sh java
 	mvn --batch-mode --no-transfer-progress --file client/java -Plint spotless:check test-compile
 
 generate: $(VENV)/.dev
 	for script in scripts/generate_*.py; do $(VENV)/bin/python $$script || exit; done
 
-# Takes options, as in: make bench ARGS="--only zipf l2 --baseline HEAD~1"
-bench: $(VENV)/.bench
-	scripts/install_programs.sh bench
-	$(VENV)/bin/python -m benchmarks.speed $(ARGS)
+compile: $(COMPILED)/.built
 
-chaos: $(VENV)/.dev
+# Takes parts and settings, as in: make dist ARGS="go image" GO_MODULE=example.com/pannier BASE_IMAGE=python:3.13-slim
+dist: | $(VENV)/bin/python
+	$(VENV)/bin/python scripts/build_dist.py --go-module='$(GO_MODULE)' --base-image='$(BASE_IMAGE)' $(ARGS)
+
+# Takes options, as in: make bench ARGS="--only zipf l2 --baseline HEAD~1"
+bench: $(VENV)/.bench compile
+	scripts/install_programs.sh bench
+	$(WITH_COMPILED) $(VENV)/bin/python -m benchmarks.speed $(ARGS)
+
+chaos: compile
 	scripts/install_programs.sh test
-	$(VENV)/bin/python -m tests.chaos
+	$(WITH_COMPILED) $(VENV)/bin/python -m tests.chaos
 
 # Takes options, as in: make matrix ARGS="--sites sentinel --faults deliver_late --verbose"
-matrix: $(VENV)/.dev
+matrix: compile
 	scripts/install_programs.sh test
-	$(VENV)/bin/python -m tests.chaos.matrix $(ARGS)
+	$(WITH_COMPILED) $(VENV)/bin/python -m tests.chaos.matrix $(ARGS)
+
+# Takes options, as in: make stress ARGS="--profile small large_sets"
+stress: compile
+	scripts/install_programs.sh test
+	$(WITH_COMPILED) $(VENV)/bin/python -m tests.long.stress $(ARGS)
 
 # Takes options, as in: make django-suites ARGS="--only cachalot waffle"
 django-suites: $(SUITES)/.installed
 	scripts/install_programs.sh test
 	$(SUITES)/venv/bin/python -m tests.long.django_suites $(SUITES) $(ARGS)
+
+# Takes options, as in: make redis-suites ARGS="--only unit/type redis-py/resp3"
+redis-suites: $(REDIS_SUITES)/.downloaded
+	scripts/install_programs.sh redis-suites
+	unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' - \
+		$(VENV)/bin/python -m tests.long.redis_suites $(REDIS_SUITES) $(ARGS)
 
 # Takes one part, as in: make test-versions ARGS=valkey
 test-versions: $(VENV)/.dev node_modules/.installed
@@ -77,6 +102,14 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/python
 	$(PIP_INSTALL) '.[dev]'
 	touch $@
 
+# It is a release's wheel, which tests/packaging installs too. The client is left out, so that edits to it need no build.
+$(COMPILED)/.built: $(VENV)/.dev scripts/compile_daemon.py $(shell find sidecar -name '*.py' -o -name '*.lua')
+	$(VENV)/bin/python scripts/build_dist.py --uncommitted --out $(COMPILED_WHEEL) compiled-wheel
+	rm -rf $(COMPILED)
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $(COMPILED) $(COMPILED_WHEEL)/*.whl
+	rm -r $(COMPILED)/pannier
+	touch $@
+
 $(VENV)/.bench: $(VENV)/.dev
 	$(PIP_INSTALL) '.[bench]'
 	touch $@
@@ -90,6 +123,11 @@ $(SUITES)/.installed: pyproject.toml constraints.txt $(wildcard tests/long/djang
 		--requirement tests/long/django_suites/requirements.txt
 	$(SUITES)/venv/bin/pip download --quiet --no-deps --dest $(SUITES)/sources \
 		--requirement tests/long/django_suites/sources.txt
+	touch $@
+
+$(REDIS_SUITES)/.downloaded: $(VENV)/.dev tests/long/redis_suites/download.sh
+	rm -rf $(REDIS_SUITES)
+	tests/long/redis_suites/download.sh $(VENV)/bin/python $(REDIS_SUITES)/sources
 	touch $@
 
 node_modules/.installed: package.json

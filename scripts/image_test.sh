@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds the image with no engine and no registry, runs it on a read-only root, and calls Get, whose
-# origin has a certificate from a private CA.
+# Builds a release's image with no engine and no registry, loads its archive, runs it on a read-only
+# root, and calls Get, whose origin has a certificate from a private CA.
 # Needs root, debootstrap, buildah and openssl. The base is kept in build/image for the next run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -15,9 +15,7 @@ fail() {
     exit 1
 }
 
-buildah() {
-    command buildah --storage-driver vfs --root "$work/storage" --runroot "$work/run" "$@"
-}
+export CONTAINERS_STORAGE_CONF=$work/storage.conf BUILDAH_ISOLATION=chroot
 
 make_base() {
     rm -rf "$base"
@@ -37,8 +35,10 @@ build() {
     container=$(buildah from scratch)
     buildah add --quiet "$container" "$base" / >/dev/null
     buildah commit --quiet --rm "$container" pannier-base >/dev/null
-    buildah bud --isolation chroot --pull-never --build-arg BASE_IMAGE=localhost/pannier-base \
-        --tag pannier . >"$work/build.log" 2>&1 || fail "the build failed: see $work/build.log"
+    python3 scripts/build_dist.py --uncommitted --base-image localhost/pannier-base \
+        --out "$work/dist" image >"$work/build.log" 2>&1 || fail "the build failed: see $work/build.log"
+    buildah rmi --all >/dev/null
+    buildah tag "$(buildah pull --quiet docker-archive:"$(echo "$work"/dist/*.tar)")" pannier
 }
 
 # One field of the built image's configuration, an item a line.
@@ -140,6 +140,8 @@ for tool in debootstrap buildah openssl; do
     type -P $tool >/dev/null || fail "needs $tool: apt-get install $tool"
 done
 mkdir -p "$work"
+printf '[storage]\ndriver = "vfs"\ngraphroot = "%s"\nrunroot = "%s"\n' "$work/storage" "$work/run" \
+    >"$CONTAINERS_STORAGE_CONF"
 clean_up
 trap clean_up EXIT
 [[ -e $base.done ]] || make_base

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the programs that one job needs and this machine lacks: venv, dev, node, go, java, test, bench or image.
+# Installs the programs that one job needs and this machine lacks: venv, dev, node, go, java, helm, test, redis-suites, bench or image.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -17,7 +17,7 @@ case ${1:-} in
     missing+=(python3-venv)
     ;;
   dev)
-    # uWSGI is built from source, against the headers and the library of the venv's Python.
+    # The daemon and uWSGI are compiled, against the headers and the library of the venv's Python.
     need cc gcc
     need /usr/include/stdio.h libc6-dev
     python=${2:-python3}
@@ -35,6 +35,9 @@ case ${1:-} in
     need javac default-jdk-headless
     need mvn maven
     ;;
+  helm)
+    exec scripts/install_deploy_tools.sh helm
+    ;;
   test)
     need redis-server redis-server
     need openssl openssl
@@ -44,8 +47,15 @@ case ${1:-} in
     need /usr/sbin/pgbouncer pgbouncer
     need go golang-go
     ;;
+  redis-suites)
+    need redis-server redis-server
+    need tclsh8.6 tcl8.6
+    need ip iproute2
+    ;;
   bench)
     need redis-server redis-server
+    need redis-benchmark redis-tools
+    need /usr/sbin/nutcracker nutcracker
     need '/usr/lib/postgresql/*/bin/postgres' postgresql
     need go golang-go
     ;;
@@ -54,7 +64,7 @@ case ${1:-} in
     need buildah buildah
     ;;
   *)
-    echo "usage: $0 venv|dev|node|go|java|test|bench|image" >&2
+    echo "usage: $0 venv|dev|node|go|java|helm|test|redis-suites|bench|image" >&2
     exit 2
     ;;
 esac

@@ -40,7 +40,7 @@ import tomllib
 extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]
 print(*(name for name in extras["dev"] if not name.startswith(("pannier", "uwsgi"))), sep="\n")
 PYTHON
-  "$bin/python" -m pip install --quiet --constraint constraints.txt --editable '.[plot]' --requirement "$bin/../tools.txt"
+  "$bin/python" -m pip install --quiet --constraint constraints.txt --editable '.[compile,plot]' --requirement "$bin/../tools.txt"
   PATH=$bin:$PATH python -m pytest -k 'not uwsgi' "$@"
 }
 
@@ -48,7 +48,7 @@ PYTHON
 test_django() {
   local bin=$PROGRAMS/django$1/bin
   install "django$1" python "python=$2" pip
-  "$bin/python" -m pip install --quiet --constraint <(grep -iv '^django' constraints.txt) --editable '.[postgres]' \
+  "$bin/python" -m pip install --quiet --constraint <(grep -iv '^django' constraints.txt) --editable '.[otel,postgres]' \
     "django==$1.*" gunicorn 'psycopg[binary]' redis sqlalchemy prometheus-client pytest pytest-asyncio pytest-timeout pytest-xdist
   "$bin/python" -m django --version
   PATH=$bin:$PATH python -m pytest tests/adapters/django_cache tests/adapters/transactions/test_django*.py "${@:3}"
