@@ -14,10 +14,12 @@ from pannier_sidecar.config.namespace_settings import NamespaceSettings
 from pannier_sidecar.config.settings import Settings
 from tests.docs.pages import PAGES, TUTORIAL, blocks
 
-VARIABLES = {"DATABASE_URL": "postgresql://127.0.0.1/shop", "REDIS_URL": "redis://127.0.0.1"}
+VARIABLES = {"DATABASE_URL": "postgresql://127.0.0.1/shop", "REDIS_URL": "redis://127.0.0.1:6380"}
 HTTP = {"type": "http", "url": "http://127.0.0.1/{key}"}
 POSTGRES = {"type": "postgres", "dsn": "${DATABASE_URL}", "query": "SELECT $1"}
 NAMESPACES = "default", "links", "orders", "pages", "prices", "products"
+# In the text, or in a definition at the end of the page.
+LINK = re.compile(r"(?:\]\(|^\[[^\]\n]+\]: )(?!https?:)([^)\s]+)", re.MULTILINE)
 # What the snippets take for granted.
 PRELUDE = """
 import django, django.conf, pytest, sqlalchemy.orm
@@ -43,7 +45,11 @@ def test_python_snippets_run(page):
 
 
 def as_settings(snippet):
-    """Puts a fragment in its place. None for what is Helm's or Prometheus's."""
+    """Puts a fragment in its place. None for what is Helm's, Kustomize's or Prometheus's."""
+    if "redisProxy" in snippet:
+        snippet["settings"]["redis_proxy"]["url"] = snippet["redisProxy"]["url"]
+    if "components" in snippet:
+        return None
     if "settings" in snippet:
         return {"redis": {"url": "${REDIS_URL}"}, **snippet["settings"]}
     if snippet.keys() <= {"dependencies", "relabel_configs", "metric_relabel_configs"}:
@@ -70,14 +76,16 @@ def test_settings_snippets_load(page, tmp_path):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    text = page.read_text()
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    named = set(re.findall(r'<a name="(.*?)">', text))
+    return named | {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
 def test_links_lead_somewhere():
     broken = []
     for page in PAGES:
-        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+        for link in LINK.findall(page.read_text()):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
