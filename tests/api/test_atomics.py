@@ -9,6 +9,7 @@ import pytest
 from pannier.v1 import cache_pb2 as pb
 from tests.support.statuses import fails_with
 from tests.support.topologies import Cluster
+from tests.support.waiting import outlast
 from tests.support.world import World
 
 # Heartbeats are so rare that a sidecar hears of others' changes only through the log's tail.
@@ -219,7 +220,7 @@ async def an_exact_ttl_ends_neither_early_nor_late(a, b):
     await count(b, "count", ttl_ms=600_000)
     results = await b.get_many(keys, want_lease=True)
     assert all(r.value == b"1" and not r.lease for r in results) or loop.time() > began + 1.49
-    await asyncio.sleep(written + 1.51 - loop.time())
+    await outlast(written + 1.5 - loop.time())
     for pod in (a, b):
         assert {result.outcome for result in await pod.get_many(keys)} == {pb.OUTCOME_MISS}
     assert await b.value("forever") == b"1"

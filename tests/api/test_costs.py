@@ -1,6 +1,9 @@
 """What reads, writes and tags cost, counted in commands, round trips and loads."""
 
 import asyncio
+import itertools
+import re
+from collections import Counter
 
 import pytest
 
@@ -9,28 +12,34 @@ from pannier.v1 import cache_pb2 as pb
 from tests.clients.python.support import LONG_REUSE, hold_near
 from tests.support.waiting import eventually
 
-KEYS = [f"k{number}" for number in range(50)]
 # So that no heartbeat's script is counted.
 QUIET = {"max_invalidation_delay": 600}
 
 
-async def scripts(redis):
-    return await redis.calls("eval") + await redis.calls("evalsha")
+async def counts(redis):
+    return Counter(scripts=await redis.calls("eval", "evalsha"), clock=await redis.calls("time"))
 
 
 async def test_misses_share_one_script_and_hits_in_redis_run_none(world, redis):
     a, b = [await world.sidecar(redis, **QUIET) for _ in range(2)]
-    before = await scripts(redis)
-    leases = await a.get_many(KEYS, want_lease=True)
-    fills = [
-        {"key": key, "lease": reply.lease, "record": {"value": b"v"}}
-        for key, reply in zip(KEYS, leases, strict=True)
-    ]
-    await a.call("FillMany", fills=fills)
-    assert await scripts(redis) == before + 2
-    clock_reads = await redis.calls("time")
-    assert {reply.tier for reply in await b.get_many(KEYS)} == {pb.TIER_L2}
-    assert (await scripts(redis), await redis.calls("time")) == (before + 2, clock_reads + 1)
+    numbers = itertools.count()
+
+    async def costs_no_more():
+        keys = [f"k{number}" for number in itertools.islice(numbers, 50)]
+        before = await counts(redis)
+        leases = await a.get_many(keys, want_lease=True)
+        fills = [
+            {"key": key, "lease": reply.lease, "record": {"value": b"v"}}
+            for key, reply in zip(keys, leases, strict=True)
+        ]
+        await a.call("FillMany", fills=fills)
+        filled = await counts(redis)
+        assert {reply.tier for reply in await b.get_many(keys)} == {pb.TIER_L2}
+        misses, hits = filled - before, await counts(redis) - filled
+        return misses["scripts"] == 2 and hits == Counter(clock=1)
+
+    # A new sidecar runs scripts of its own, as to trim the log, which add to its first counts.
+    await eventually(costs_no_more)
 
 
 async def test_an_l2_hit_a_set_and_an_invalidate_make_no_task(world, redis):
@@ -68,15 +77,16 @@ async def test_a_lone_hit_in_redis_does_not_queue_behind_a_large_batch(world, re
     proxy = await world.proxy(redis)
     a = await world.sidecar(proxy, **QUIET)
     await a.call("Set", key="lone", record={"value": b"v"})
-    before, replies = await redis.calls("hmget"), proxy.hold(b"HMGET")
-    batch = asyncio.create_task(a.get_many([f"k{number}" for number in range(10_000)]))
-    await a.reaches("cache_flights", 10_000)
-    lone = asyncio.create_task(a.get("lone"))
-
-    async def is_asked():
-        return await redis.calls("hmget") == before + 64 + 1  # The batch's first window.
-
-    await eventually(is_asked)
+    replies, read = proxy.hold(b"HMGET"), []
+    async with redis.client.monitor() as monitor:
+        batch = asyncio.create_task(a.get_many([f"k{number}" for number in range(10_000)]))
+        await a.reaches("cache_flights", 10_000)
+        lone = asyncio.create_task(a.get("lone"))
+        while "lone" not in read:
+            read += re.findall(
+                r"^HMGET pannier:@things:(\w+)", (await monitor.next_command())["command"]
+            )
+    assert len(read) == 64 + 1  # The batch's first window.
     replies.release()
     assert (await lone).tier == pb.TIER_L2
     await batch

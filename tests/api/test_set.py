@@ -34,7 +34,12 @@ async def test_get_query_set_cannot_undo_an_invalidation(world, maybe_redis, wha
         assert await sidecar.value("k") is None
     assert (await put(a, b"v", "bystander")).applied == ("all" not in what)
     await hold_off
-    assert (await put(newcomer, b"new", tags=["t"])).applied
+
+    async def is_applied():
+        return (await put(newcomer, b"new", tags=["t"])).applied
+
+    # A newcomer holds off for longer, by as long as Redis took to tell it the invalidation's age.
+    await eventually(is_applied, within=0 if newcomer is a else 1)
     await a.serves("k", b"new")
 
 

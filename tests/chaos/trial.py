@@ -13,6 +13,7 @@ from random import Random
 from time import monotonic
 
 from benchmarks.support.versions import WORKING_TREE
+from pannier_sidecar.fleet.redis.connection import LONGEST_PAUSE
 from tests.chaos import absences, atomics, faults, probes, workloads, writes
 from tests.chaos.history import Read, Result, Span
 from tests.chaos.rig import Rig
@@ -37,8 +38,6 @@ WORKLOADS = [
 ]
 READERS_PER_POD, READ_PAUSE = 3, 0.01
 WRITERS_PER_POD, WRITE_PAUSE = 2, 0.04
-# How long a pod may need to connect again after a timeout.
-RECONNECT_SECONDS = 1
 NEAR_READER = str(Path(__file__).with_name("near_reader.py"))
 
 
@@ -202,8 +201,9 @@ class Trial(RandomRig):
             await asyncio.sleep(self.delay / 10)
             if (ended := monotonic()) - began > self.delay:
                 self.history.counts["stalls of the checker"] += 1
+                # A pod that timed out pauses before it connects again.
                 for pod in self.pods:
-                    self.history.outages[pod.name].append(Span(began, ended + RECONNECT_SECONDS))
+                    self.history.outages[pod.name].append(Span(began, ended + LONGEST_PAUSE))
 
     def _start_traffic(self, near):
         self._traffic.append(asyncio.create_task(self._note_stalls()))

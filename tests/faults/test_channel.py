@@ -17,7 +17,9 @@ async def assert_only_k_reloads(sidecar, origin):
 
 async def test_a_publish_clears_redis_and_every_l1(world, redis, origin, write):
     settings = {**CHANNEL, "channel_key_prefix": "link:"}
-    a, b = [await world.sidecar(redis, origin, settings) for _ in range(2)]
+    a = await world.sidecar(redis, origin, settings)
+    await a.get("waits for its start")
+    b = await world.sidecar(redis, origin, settings)
     origin.put("bystander", b"b")
     for sidecar in (a, b):
         await sidecar.get_many(["k", "bystander"])

@@ -83,7 +83,9 @@ async def test_a_token_covers_a_script_that_had_to_be_sent_again(world, redis):
     a, b = [await world.sidecar(redis) for _ in range(2)]
     await a.invalidate("k")
     await redis.client.script_flush()
-    await b.invalidate(tags=["t"])  # Redis knows the script for tags again, but not that for keys.
+    # Redis knows the script for tags again, but not that for keys.
+    reply = await b.invalidate(tags=["t"])
+    await a.get("k", consistency_token=reply.consistency_token)
     await a.invalidate(tags=["t"])
     writer, fleet = a.daemon.redis.writer, a.daemon.redis
     # One turn of the loop makes them one batch, with the key's part first.

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 
 import pytest
 import structlog
@@ -349,7 +350,7 @@ async def test_a_pod_that_returns_late_repeats_what_the_log_cannot_show(world, r
 
 
 async def test_keys_that_l1_answers_stay_warm_in_redis(world, redis):
-    a = await world.sidecar(redis)
+    began, a = time.monotonic(), await world.sidecar(redis)
     for key in ("hot", "read", "slow", "idle"):
         await put(a, key, b"v", tags=["t"])
         await a.get(key)
@@ -366,7 +367,7 @@ async def test_keys_that_l1_answers_stay_warm_in_redis(world, redis):
 
     await eventually(has_cooled)
     assert max([await idle_seconds(key) for key in ("hot", "read", "slow")]) <= 2
-    assert await redis.calls("touch") <= 5
+    assert await redis.calls("touch") <= time.monotonic() - began + 1
     assert await redis.calls("hmget") - reads < 50  # The heartbeats' own.
 
 

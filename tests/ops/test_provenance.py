@@ -88,8 +88,8 @@ async def test_a_shared_lease_names_the_pod_that_filled_it(world, redis):
 
 async def test_a_copy_keeps_its_story_when_redis_has_lost_the_value(world, redis):
     writer, reader = await world.sidecar(redis), await world.sidecar(redis)
-    await writer.call("Set", key="a", record=ONE)
-    await reader.serves("a", b"1")
+    token = (await writer.call("Set", key="a", record=ONE)).consistency_token
+    assert await reader.value("a", consistency_token=token) == b"1"
     before = await inspect(reader, "a")
     await redis.client.delete(f"pannier:@{NAMESPACE}:a")
     after = await inspect(reader, "a")
@@ -153,7 +153,7 @@ async def test_what_was_typed_is_no_pattern(world, maybe_redis):
 
 
 async def test_a_search_ends_after_a_few_keys(world, redis):
-    sidecar = await world.sidecar(redis)
+    sidecar = await world.sidecar(redis, job=True)  # Any other may sweep, which scans too.
     await redis.client.mset({f"pannier:@{NAMESPACE}:{n}:x": "" for n in range(20_000)})
     before = await redis.calls("scan")
     reply = await find(sidecar, ":x")

@@ -142,9 +142,10 @@ async def test_renewed_files_are_used_and_broken_ones_are_not(start, pems, tmp_p
     assert await status_once(secure(sidecar, pems["stranger"], pems["server"])) == "OK"
 
 
-async def test_a_large_reply_under_way_over_tls_survives_a_stop(start, origin, tls, pems):
+async def test_a_large_reply_under_way_over_tls_survives_a_stop(world, origin, tls, pems):
+    """grpcio cannot promise it: it closes a connection once the last reply is in the kernel."""
     origin.put("large", bytes(3 << 20))
-    sidecar = await start(tls=tls)
+    sidecar = await world.sidecar(None, origin, tls=tls)
     async with secure(sidecar, pems["server"]) as channel:
         sidecar.stub = cache_pb2_grpc.CacheServiceStub(channel)
         getting, gate = await held_get(sidecar, origin, "large")

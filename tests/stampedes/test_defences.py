@@ -34,7 +34,11 @@ async def test_waiters_on_other_pods_are_notified_and_do_not_poll(world, redis, 
     loading = asyncio.create_task(a.get("k"))
     await gate.reached.wait()
     waiting = asyncio.create_task(b.get("k"))
-    await b.reaches("cache_l2_miss_total", 1)
+
+    async def is_waiting():
+        return any(b.member.encode() in f for f in await redis.client.hkeys("pannier:@things:k"))
+
+    await eventually(is_waiting)
     gate.open()
     await loading
     assert (await waiting).tier == pb.TIER_L2

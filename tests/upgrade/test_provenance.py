@@ -8,8 +8,9 @@ async def test_a_value_of_the_last_release_has_a_time_and_no_writer(world, redis
     old = await world.sidecar_process(redis, launch={"env": last_release.environment()})
     new = await world.sidecar(redis)
     for key, writer, reader in (("theirs", old, new), ("ours", new, old)):
-        await writer.call("Set", key=key, record=CacheRecord(value=b"1"))
-        await reader.serves(key, b"1")
+        reply = await writer.call("Set", key=key, record=CacheRecord(value=b"1"))
+        # Without the token, the Set's own log entry could come later and drop the copy.
+        assert await reader.value(key, consistency_token=reply.consistency_token) == b"1"
     text = (await call(new, "inspect", "theirs")).stdout.decode()
     assert text.count(" UTC\n         by an unknown call, on an unknown pod") == 2
 
