@@ -11,8 +11,7 @@ from tests.ops.support import yaml_of
 from tests.origins.checks import failure_of, listing, load
 from tests.postgres.test_origin import QUERY, UPSERT
 from tests.postgres.test_outbox import DRAINING, FOREVER, OUTBOX, setup
-from tests.support.postgres import binary, start_pooler
-from tests.support.waiting import eventually
+from tests.support.postgres import binary, in_every_session, start_pooler
 
 SESSION = """
 SELECT pg_backend_pid(), ARRAY(
@@ -32,15 +31,8 @@ async def pooled(world, postgres):
     )
     pooled = await start_pooler(world, postgres)
     yield pooled
-    connection, sessions = await pooled.connect(statement_cache_size=0), {}
-
-    async def sees_all():
-        sessions.update(await connection.fetch(SESSION))
-        return len(sessions) >= 3
-
-    await eventually(sees_all)
-    await connection.close()
-    assert not any(sessions.values())
+    sessions = dict(await in_every_session(pooled, SESSION))
+    assert list(sessions.values()) == [[], [], []]
 
 
 async def test_sidecars_with_different_queries_never_swap_rows(world, pooled):

@@ -7,7 +7,7 @@ empty database.
 import asyncio
 import itertools
 import os
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import asyncpg
 import pytest
@@ -88,10 +88,22 @@ async def start_pooler(world, database, *config):
 
     async def opens_every_session():
         with suppress(OSError):
-            return await asyncio.gather(*(pooled.execute("SELECT pg_sleep(0.05)") for _ in "abc"))
+            return await in_every_session(pooled, "SELECT 1")
 
     await eventually(opens_every_session)
     return pooled
+
+
+async def in_every_session(pooled, query):
+    """Gives the query's row in each of a pooler's sessions, by holding a transaction on each."""
+    rows = []
+    async with AsyncExitStack() as stack:
+        for _ in range(3):
+            connection = await pooled.connect(statement_cache_size=0)
+            stack.push_async_callback(connection.close)
+            await stack.enter_async_context(connection.transaction())
+            rows.append(await connection.fetchrow(query))
+    return rows
 
 
 @pytest.fixture(scope="session")
