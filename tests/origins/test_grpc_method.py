@@ -1,3 +1,6 @@
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 import grpc
@@ -65,12 +68,19 @@ def serve_shop(stack, pool, query_type):
         query.labels.extend(v for name, v in context.invocation_metadata() if name == "x-tenant")
         return query.SerializeToString()
 
+    async def describe(questions, context):
+        """Each answer has one file, so its imports must be asked for."""
+        servicer = reflection.aio.ReflectionServicer(["shop.Shop"], pool)
+        async for answer in servicer.ServerReflectionInfo(questions, context):
+            del answer.file_descriptor_response.file_descriptor_proto[1:]
+            yield answer
+
     async def serve_shop(version="v1alpha", port=0):
         server = grpc.aio.server()
         services = {"shop.Shop": {"Find": grpc.unary_unary_rpc_method_handler(find)}}
         services[f"grpc.reflection.{version}.ServerReflection"] = {
             "ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(
-                reflection.aio.ReflectionServicer(["shop.Shop"], pool).ServerReflectionInfo,
+                describe,
                 reflection_pb2.ServerReflectionRequest.FromString,
                 reflection_pb2.ServerReflectionResponse.SerializeToString,
             )
@@ -174,3 +184,23 @@ async def test_an_origin_that_starts_late_is_described_then(gateway_to, serve_sh
     assert "cannot connect" in (await failure_of(load(gateway, "k"))).message
     await serve_shop(port=port)
     assert (await load_once_it_works(gateway, "k")).value == b"\n\x01k"
+
+
+async def test_a_busy_sidecar_hears_that_a_version_of_reflection_is_missing(gateway_to):
+    """The origin has threads of its own, so it refuses a call between two turns of the loop."""
+    server, loop = grpc.server(ThreadPoolExecutor(1)), asyncio.get_running_loop()
+    target = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+
+    def stay_busy():
+        nonlocal busy
+        time.sleep(0.005)
+        busy = loop.call_soon(stay_busy)
+
+    busy = loop.call_soon(stay_busy)
+    try:
+        failure = await failure_of(load(gateway_to(**method(target)), "k"))
+    finally:
+        busy.cancel()
+        server.stop(None)
+    assert "offers no reflection" in failure.message

@@ -57,7 +57,9 @@ async def reflect_files(channel: Channel, method: str) -> Iterable[FileDescripto
 async def _reflect(
     raw: grpc.aio.Channel, metadata: tuple[tuple[str, str], ...], version: str, service: str
 ) -> list[FileDescriptorProto]:
-    ask = raw.stream_stream(
+    # Each question is a call of its own. On a stream of requests, grpcio reports INTERNAL in place
+    # of the origin's status if the call ends before a request is written.
+    ask = raw.unary_stream(
         _REFLECTION.format(version),
         ServerReflectionRequest.SerializeToString,
         ServerReflectionResponse.FromString,
@@ -66,7 +68,7 @@ async def _reflect(
     questions = [ServerReflectionRequest(file_containing_symbol=service)]
     asked: set[str] = set()
     while questions:
-        call = ask(iter(questions), metadata=metadata)
+        call = ask(questions.pop(), metadata=metadata)
         try:
             async for answer in call:
                 for data in answer.file_descriptor_response.file_descriptor_proto:
@@ -75,7 +77,7 @@ async def _reflect(
         finally:
             call.cancel()
         missing = {name for file in files.values() for name in file.dependency} - {*files, *asked}
-        questions = [ServerReflectionRequest(file_by_filename=name) for name in missing]
+        questions += [ServerReflectionRequest(file_by_filename=name) for name in missing]
         asked |= missing
     return list(files.values())
 
