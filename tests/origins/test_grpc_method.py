@@ -1,6 +1,7 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.resources import files
 
 import grpc
@@ -17,10 +18,11 @@ from tests.support.waiting import free_port
 PROTO = """
 syntax = "proto3";
 package shop;
+import "google/protobuf/empty.proto";
 import "google/protobuf/field_mask.proto";
 service Shop {
   rpc Find(Query) returns (Query);
-  rpc Watch(Query) returns (stream Query);
+  rpc Watch(google.protobuf.Empty) returns (stream Query);
 }
 message Query {
   message Item { int32 id = 1; bytes code = 2; }
@@ -68,11 +70,12 @@ def serve_shop(stack, pool, query_type):
         query.labels.extend(v for name, v in context.invocation_metadata() if name == "x-tenant")
         return query.SerializeToString()
 
-    async def describe(questions, context):
-        """Each answer has one file, so its imports must be asked for."""
+    async def describe(version, questions, context):
+        """As v1, it answers with one file, so that each import must be asked for."""
         servicer = reflection.aio.ReflectionServicer(["shop.Shop"], pool)
         async for answer in servicer.ServerReflectionInfo(questions, context):
-            del answer.file_descriptor_response.file_descriptor_proto[1:]
+            if version == "v1":
+                del answer.file_descriptor_response.file_descriptor_proto[1:]
             yield answer
 
     async def serve_shop(version="v1alpha", port=0):
@@ -80,7 +83,7 @@ def serve_shop(stack, pool, query_type):
         services = {"shop.Shop": {"Find": grpc.unary_unary_rpc_method_handler(find)}}
         services[f"grpc.reflection.{version}.ServerReflection"] = {
             "ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(
-                describe,
+                partial(describe, version),
                 reflection_pb2.ServerReflectionRequest.FromString,
                 reflection_pb2.ServerReflectionResponse.SerializeToString,
             )

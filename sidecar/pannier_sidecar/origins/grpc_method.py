@@ -65,10 +65,10 @@ async def _reflect(
         ServerReflectionResponse.FromString,
     )
     files: dict[str, FileDescriptorProto] = {}
-    questions = [ServerReflectionRequest(file_containing_symbol=service)]
+    question = ServerReflectionRequest(file_containing_symbol=service)
     asked: set[str] = set()
-    while questions:
-        call = ask(questions.pop(), metadata=metadata)
+    while True:
+        call = ask(question, metadata=metadata)
         try:
             async for answer in call:
                 for data in answer.file_descriptor_response.file_descriptor_proto:
@@ -77,9 +77,10 @@ async def _reflect(
         finally:
             call.cancel()
         missing = {name for file in files.values() for name in file.dependency} - {*files, *asked}
-        questions += [ServerReflectionRequest(file_by_filename=name) for name in missing]
-        asked |= missing
-    return list(files.values())
+        if not missing:
+            return list(files.values())
+        question = ServerReflectionRequest(file_by_filename=min(missing))
+        asked.add(question.file_by_filename)
 
 
 def request_type(files: Iterable[FileDescriptorProto], method: str) -> Descriptor:
