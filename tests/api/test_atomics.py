@@ -219,7 +219,10 @@ async def an_exact_ttl_ends_neither_early_nor_late(a, b):
     await asyncio.sleep(0.9)
     await count(b, "count", ttl_ms=600_000)
     results = await b.get_many(keys, want_lease=True)
-    assert all(r.value == b"1" and not r.lease for r in results) or loop.time() > began + 1.49
+    if loop.time() < began + 1.49:
+        assert all(r.value == b"1" and not r.lease for r in results)
+    else:
+        keys.remove("count")  # After a pause, it may have expired and been made anew.
     await outlast(written + 1.5 - loop.time())
     for pod in (a, b):
         assert {result.outcome for result in await pod.get_many(keys)} == {pb.OUTCOME_MISS}

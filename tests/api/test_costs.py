@@ -38,7 +38,7 @@ async def test_misses_share_one_script_and_hits_in_redis_run_none(world, redis):
         misses, hits = filled - before, await counts(redis) - filled
         return misses["scripts"] == 2 and hits == Counter(clock=1)
 
-    # A new sidecar runs scripts of its own, as to trim the log, which add to its first counts.
+    # It is repeated, since a new sidecar's own scripts, such as a sweep, add to the first counts.
     await eventually(costs_no_more)
 
 
@@ -78,7 +78,7 @@ async def test_a_lone_hit_in_redis_does_not_queue_behind_a_large_batch(world, re
     a = await world.sidecar(proxy, **QUIET)
     await a.call("Set", key="lone", record={"value": b"v"})
     replies, read = proxy.hold(b"HMGET"), []
-    async with redis.client.monitor() as monitor:
+    async with redis.client.monitor() as monitor, asyncio.timeout(30):
         batch = asyncio.create_task(a.get_many([f"k{number}" for number in range(10_000)]))
         await a.reaches("cache_flights", 10_000)
         lone = asyncio.create_task(a.get("lone"))

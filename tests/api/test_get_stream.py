@@ -53,7 +53,7 @@ async def test_a_slow_miss_delays_no_hit_and_has_its_own_deadline(start, origin)
     origin.put("slow", b"2")
     await stream.get("hit")
     gate = origin.hold("slow")
-    await stream.send(read(1, "slow"), read(2, "slow", timeout_ms=20), read(3, "hit"))
+    await stream.send(read(1, "slow"), read(2, "slow", timeout_ms=500), read(3, "hit"))
     assert (await stream.answer(3)).value == b"1"
     assert status(await stream.answer(2)) == StatusCode.DEADLINE_EXCEEDED
     await stream.call.done_writing()

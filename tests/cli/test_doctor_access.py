@@ -57,7 +57,8 @@ async def test_the_manuals_rule_passes_and_a_live_fleet_notices_nothing(world, o
     redis = await start(world, kind)
     sidecar = await world.sidecar(redis.settings("b"), None, {"channel": "changes"})
     await sidecar.invalidate("key")
-    await sidecar.reaches("cache_invalidation_total", 1, source="pubsub")  # A first relay's clear.
+    # The channel's first relay clears the namespace once.
+    await sidecar.reaches("cache_invalidation_total", 1, source="pubsub")
     before = await sidecar.metric("cache_invalidation_total")
 
     assert await complaints(using_everything(redis.settings("a"), origin), ["error"]) == ""

@@ -108,10 +108,16 @@ async def test_a_tag_invalidated_while_an_added_namespace_reads_the_marks(
     more = {"max_invalidation_delay": 120}
     b = await world.sidecar(proxy, namespaces={"other": {}}, **more)
     await a.get("k")
+    await redis.has_swept()
+    await redis.has_on_roster(b)
     before, replies = await redis.calls("xrevrange"), proxy.hold(b"EVAL")
     reloading = asyncio.create_task(reload(b, proxy, origin, **more))
     await replies.caught.wait()
-    assert await redis.calls("xrevrange") > before
+
+    async def has_read_the_log():
+        return await redis.calls("xrevrange") > before
+
+    await eventually(has_read_the_log)
     write(b"v2")
     position = int((await a.invalidate(tags=["t"])).consistency_token.split(".")[1])
     await eventually(lambda: b.daemon.redis.follower.applied.position == position)

@@ -85,7 +85,7 @@ async def test_a_token_covers_a_script_that_had_to_be_sent_again(world, redis):
     await redis.client.script_flush()
     # Redis knows the script for tags again, but not that for keys.
     reply = await b.invalidate(tags=["t"])
-    await a.get("k", consistency_token=reply.consistency_token)
+    await a.get("k", consistency_token=reply.consistency_token)  # Waits until a has heard of it.
     await a.invalidate(tags=["t"])
     writer, fleet = a.daemon.redis.writer, a.daemon.redis
     # One turn of the loop makes them one batch, with the key's part first.

@@ -367,7 +367,7 @@ async def test_keys_that_l1_answers_stay_warm_in_redis(world, redis):
 
     await eventually(has_cooled)
     assert max([await idle_seconds(key) for key in ("hot", "read", "slow")]) <= 2
-    assert await redis.calls("touch") <= time.monotonic() - began + 1
+    assert await redis.calls("touch") <= time.monotonic() - began + 1  # One a second.
     assert await redis.calls("hmget") - reads < 50  # The heartbeats' own.
 
 

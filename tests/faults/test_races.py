@@ -196,6 +196,7 @@ async def test_bookkeeping_returns_to_its_baseline(world, redis, origin):
     fleet = {"url": redis.url, "log_retention": 0.2}
     brief = {"ttl": 0.2, "negative_ttl": 0.2, "min_version_ttl": 0.2, "lease_ttl": 1}
     a = await world.sidecar(fleet, origin, brief, max_invalidation_delay=0.4)
+    await redis.has_on_roster(a)
     baseline = set(await redis.client.keys()) - {b"pannier:{pannier}:role:sweep"}
     for turn in range(10):
         keys = [f"k{turn}.{number}" for number in range(100)]
@@ -216,7 +217,7 @@ async def test_bookkeeping_returns_to_its_baseline(world, redis, origin):
 async def test_forgotten_tag_marks_revive_nothing(world, redis, origin, write):
     limits = {"max_tag_marks": 10}
     a, b = [await world.sidecar(redis, origin, limits=limits) for _ in range(2)]
-    await eventually(lambda: redis.client.zscore("pannier:{pannier}:marks", "r:"))  # Swept once.
+    await redis.has_swept()
     origin.put("untagged", b"u")
     await b.get_many(["k", "untagged"])
     write(b"v2")
@@ -238,7 +239,7 @@ async def test_a_newcomer_that_loads_with_no_lease_keeps_the_minimum_version(wor
     loading = asyncio.create_task(a.get("k"))
     await gate.reached.wait()
     waiting = asyncio.create_task(b.get("k"))
-    await b.reaches("cache_l2_miss_total", 1)
+    await redis.has_waiter(b, "k")
     gate.open()
     await asyncio.gather(loading, waiting)
     origin.put("k", b"v2", version=2)

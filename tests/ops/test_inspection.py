@@ -38,6 +38,7 @@ async def test_copies_that_are_not_served_say_why(world, redis, origin):
     origin.put("plain", b"1")
     settings = {"stale_if_error": 600, "l1_ttl": 0.01}
     sidecar = await world.sidecar(redis, origin, settings)
+    await redis.has_swept()
     await sidecar.get_many(["tagged", "old", "plain"])
     await sidecar.invalidate("floored", tags=["t"], min_versions={"floored": 9})
 

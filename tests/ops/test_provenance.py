@@ -9,10 +9,10 @@ from pannier_sidecar.fleet import roster
 from pannier_sidecar.rpc.finding import MAX_KEYS
 from tests.cli.shell import call
 from tests.ops.support import admin, inspect
+from tests.support.redis_server import ROSTER
 from tests.support.sidecar import NAMESPACE
 from tests.support.waiting import eventually
 
-ROSTER = "pannier:{pannier}:roster"
 ONE = CacheRecord(value=b"1")
 
 
@@ -42,16 +42,16 @@ async def test_each_kind_of_write_is_named_with_its_pod(world, maybe_redis):
     await writer.call("Set", key="set_as_of", record=ONE, as_of=(await writer.get("x")).as_of)
     await writer.call("Set", key="set_authoritative", record=ONE, authoritative=True)
     await writer.call("Add", key="add", record=ONE)
-    await writer.call("Touch", key="add", ttl_ms=900_000)
+    token = (await writer.call("Touch", key="add", ttl_ms=900_000)).consistency_token
     await writer.fill("fill", (await writer.get("fill", want_lease=True)).lease, b"1")
     for kind in ("set", "set_as_of", "set_authoritative", "add", "fill"):
-        await reader.serves(kind, b"1")
+        await reader.serves(kind, b"1", consistency_token=token)
         for tier in ("l1", "l2") if maybe_redis else ("l1",):
             assert await storer_of(reader, kind, tier) == (kind, [writer.member])
         assert 0 < (await inspect(reader, kind)).l1.stored_seconds < 60
 
-    await writer.call("Increment", key="add", delta=1)
-    await reader.serves("add", b"2")
+    token = (await writer.call("Increment", key="add", delta=1)).consistency_token
+    await reader.serves("add", b"2", consistency_token=token)
     assert await storer_of(reader, "add") == ("increment", [] if maybe_redis else [writer.member])
     assert not (await inspect(reader, "add")).l1.HasField("stored_seconds")
 
@@ -102,7 +102,7 @@ async def test_a_pod_is_named_after_it_has_gone_and_the_roster_is_bounded(world,
     await redis.client.zadd(ROSTER, {f"old-{n}": n for n in range(roster.MAX_NAMES)})
     gone, asked = await world.sidecar(redis), await world.sidecar(redis)
     await gone.call("Set", key="a", record=ONE)
-    await eventually(lambda: redis.client.zscore(ROSTER, gone.member))
+    await redis.has_on_roster(gone)
     await gone.stop()
     assert await redis.client.zcard(ROSTER) == roster.MAX_NAMES
     text = (await call(asked, "inspect", "a")).stdout.decode()
@@ -153,7 +153,7 @@ async def test_what_was_typed_is_no_pattern(world, maybe_redis):
 
 
 async def test_a_search_ends_after_a_few_keys(world, redis):
-    sidecar = await world.sidecar(redis, job=True)  # Any other may sweep, which scans too.
+    sidecar = await world.sidecar(redis, job=True)  # A job never sweeps, which would SCAN too.
     await redis.client.mset({f"pannier:@{NAMESPACE}:{n}:x": "" for n in range(20_000)})
     before = await redis.calls("scan")
     reply = await find(sidecar, ":x")

@@ -143,7 +143,7 @@ async def test_renewed_files_are_used_and_broken_ones_are_not(start, pems, tmp_p
 
 
 async def test_a_large_reply_under_way_over_tls_survives_a_stop(world, origin, tls, pems):
-    """grpcio cannot promise it: it closes a connection once the last reply is in the kernel."""
+    """Only on the default transport, since grpcio closes before the client has read it all."""
     origin.put("large", bytes(3 << 20))
     sidecar = await world.sidecar(None, origin, tls=tls)
     async with secure(sidecar, pems["server"]) as channel:

@@ -27,18 +27,19 @@ async def test_a_constantly_invalidated_key_reloads_no_faster_than_its_rate(
     assert 5 <= origin.loads["k"] <= (time.monotonic() - began) / 0.099 + 1
 
 
-async def test_waiters_on_other_pods_are_notified_and_do_not_poll(world, redis, origin):
-    a, b = [await world.sidecar(redis, origin, max_invalidation_delay=120) for _ in range(2)]
+@pytest.mark.uncompiled
+async def test_waiters_on_other_pods_are_notified_and_do_not_poll(
+    world, redis, origin, monkeypatch
+):
+    monkeypatch.setattr("pannier_sidecar.fleet.l2.LONGEST_WAIT", 600)
+    held = {"lease_ttl": 600, "lease_takeover": 600}
+    a, b = [await world.sidecar(redis, origin, held, max_invalidation_delay=120) for _ in range(2)]
     origin.put("k", b"v")
     gate = origin.hold("k")
     loading = asyncio.create_task(a.get("k"))
     await gate.reached.wait()
     waiting = asyncio.create_task(b.get("k"))
-
-    async def is_waiting():
-        return any(b.member.encode() in f for f in await redis.client.hkeys("pannier:@things:k"))
-
-    await eventually(is_waiting)
+    await redis.has_waiter(b, "k")
     gate.open()
     await loading
     assert (await waiting).tier == pb.TIER_L2
@@ -163,7 +164,9 @@ async def test_a_live_read_does_not_wait_behind_another_pods_prewarm(world, redi
     await first.reached.wait()
     await a.reaches("cache_origin_queued", 49)
     live = asyncio.create_task(b.get("k49"))
-    await b.reaches("cache_l2_miss_total", 1)
+    await redis.has_waiter(b, "k49")
+    # b's confirmation reaches a after b's word that it wants the key.
+    await a.invalidate("other", wait_for_fleet=True)
     first.open()
     assert (await live).tier == pb.TIER_L2
     later.open()

@@ -46,7 +46,7 @@ async def test_a_load_is_not_begun_for_a_caller_who_has_left(world, maybe_redis,
     begun = asyncio.create_task(a.get("k"))
     await gate.reached.wait()
     with fails_with("DEADLINE_EXCEEDED"):
-        await a.get("queued", timeout=0.2)
+        await a.get("queued", timeout=0.5)
     begun.cancel()
     await a.reaches("cache_waiting_calls", 0)
     gate.open()

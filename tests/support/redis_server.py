@@ -6,10 +6,12 @@ import redis.asyncio
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from tests.support.sidecar import NAMESPACE
 from tests.support.waiting import eventually, free_port
 
 # Set it to valkey-server, or to another version's binary, to run the tests against that.
 BINARY = os.environ.get("PANNIER_TEST_REDIS", "redis-server")
+ROSTER = "pannier:{pannier}:roster"
 
 
 class RedisServer:
@@ -55,6 +57,23 @@ class RedisServer:
         """How often these commands have run, those inside scripts included."""
         stats = await self.client.info("commandstats")
         return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in commands)
+
+    async def has_waiter(self, sidecar, key):
+        """Waits until the sidecar has asked for the key's lease, and found that another has it."""
+
+        async def is_listed():
+            fields = await self.client.hkeys(f"pannier:@{NAMESPACE}:{key}")
+            return any(f.startswith(b"1w") and sidecar.member.encode() in f for f in fields)
+
+        await eventually(is_listed)
+
+    async def has_swept(self):
+        """Waits for the end of the sweep that a new fleet begins with."""
+        await eventually(lambda: self.client.zscore("pannier:{pannier}:marks", "r:"))
+
+    async def has_on_roster(self, sidecar):
+        """Waits until the sidecar has signed the roster, which it does after it has joined."""
+        await eventually(lambda: self.client.zscore(ROSTER, sidecar.member))
 
     async def close(self):
         self.kill()

@@ -79,7 +79,7 @@ async def test_statuses_become_a_few_exceptions(world, origin, connect):
             await things.set("a", bytes(size))
     gate = origin.hold("slow")
     with pytest.raises(pannier.DeadlineExceeded):
-        await things.get("slow", timeout=0.05)
+        await things.get("slow", timeout=0.5)
     gate.open()
     assert await things.get("slow") is None
 

@@ -24,7 +24,7 @@ async def test_a_read_fails_alone(start, origin, connect):
     slow = asyncio.create_task(things.get("slow"))
     await gate.reached.wait()
     with pytest.raises(pannier.DeadlineExceeded):
-        await things.get("slow", timeout=0.02)
+        await things.get("slow", timeout=0.5)
     with pytest.raises(pannier.InvalidRequest, match="key is empty"):
         await things.get("")
     with pytest.raises(pannier.LimitExceeded):
