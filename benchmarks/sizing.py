@@ -5,7 +5,6 @@ more than it would in a saturated run.
 """
 
 import argparse
-import resource
 import socket
 import subprocess
 import tempfile
@@ -83,10 +82,10 @@ def _load(server: Server, **flags: Any) -> go.Report:
 def measure_probe(path: Path) -> list[str]:
     command = [interpreter()[0], "-m", "pannier_sidecar.probe"]
     environment = WORKING_TREE.environment()
-    began, before = time.monotonic(), _cpu_of_children()
+    began, before = time.monotonic(), processes.cpu_seconds_of_children()
     for _ in range(PROBES):
         processes.output_of([*command, path], env=environment)
-    cpu, seconds = _cpu_of_children() - before, time.monotonic() - began
+    cpu, seconds = processes.cpu_seconds_of_children() - before, time.monotonic() - began
 
     # A socket that never answers holds the probe still while its memory is read.
     with socket.socket(socket.AF_UNIX) as silent:
@@ -99,11 +98,6 @@ def measure_probe(path: Path) -> list[str]:
             own_bytes = psutil.Process(probe.pid).memory_full_info().uss
             probe.kill()
     return [*(f"{each / PROBES * 1000:.0f}" for each in (cpu, seconds)), f"{own_bytes / MIB:.1f}"]
-
-
-def _cpu_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def run(stack: ExitStack, rates: list[int], seconds: float) -> None:

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import resource
 import shutil
 import socket
 import subprocess
@@ -74,6 +75,11 @@ def output_of(command: Sequence[object], **options: Any) -> str:
     if run.returncode:
         raise BenchmarkError(f"{command[0]} failed:\n{run.stdout}{run.stderr}")
     return run.stdout
+
+
+def cpu_seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def describe_machine() -> str:

@@ -1,12 +1,11 @@
 """Runs redis-benchmark, which checks no value, and has Redis's own counters check the run."""
 
 import csv
-import resource
 from dataclasses import dataclass
 
 from redis import Redis
 
-from .processes import HOST, BenchmarkError, Server, output_of, require
+from .processes import HOST, BenchmarkError, Server, cpu_seconds_of_children, output_of, require
 
 KEYS = 1000
 # The Redis port asks now and then for a key that does not exist, to see whether it may MGET.
@@ -59,9 +58,9 @@ def run(load: Load, redis: Server, front: Server, calls: int, *, from_l1: bool) 
     words += ["." * load.value_bytes] if load.command == "SET" else []
     with _connect(redis) as direct:
         direct.config_resetstat()
-        cpu_before = _cpu_seconds_of_children()
+        cpu_before = cpu_seconds_of_children()
         output = output_of(["redis-benchmark", *flags, "-r", KEYS, "--csv", *words])
-        cpu_seconds = _cpu_seconds_of_children() - cpu_before
+        cpu_seconds = cpu_seconds_of_children() - cpu_before
         info = direct.info("all")
     if info["keyspace_misses"] > _STRAY_MISSES:
         raise BenchmarkError(f"the keys of {load} do not exist")
@@ -77,8 +76,3 @@ def run(load: Load, redis: Server, front: Server, calls: int, *, from_l1: bool) 
 def _connect(server: Server) -> Redis:
     # twemproxy hangs up at a HELLO or a CLIENT SETINFO.
     return Redis(HOST, server.port, protocol=2, driver_info=None)
-
-
-def _cpu_seconds_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
