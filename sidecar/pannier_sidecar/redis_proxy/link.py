@@ -36,7 +36,7 @@ class Link(asyncio.Protocol):
         self._size = 0
         self._unsent: list[bytes] = []
         self._awaited: deque[OnReply] = deque()
-        self._sent = self._answered = 0
+        self._answered = 0
         self._waiters: deque[tuple[int, Callable[[], object]]] = deque()
 
     @property
@@ -49,11 +49,10 @@ class Link(asyncio.Protocol):
             self._loop.call_soon(self._flush)
         self._unsent.append(pack_command(command))
         self._awaited.append(on_reply)
-        self._sent += 1
 
     def after_replies(self, then: Callable[[], object]) -> None:
         """Calls `then` once all that was asked so far is answered, or the link has closed."""
-        self._waiters.append((self._sent, then))
+        self._waiters.append((self._answered + self.unanswered, then))
 
     def close(self) -> None:
         if not self.closed.is_set():

@@ -13,6 +13,7 @@ from typing import Any
 import hiredis
 import structlog
 
+from pannier_sidecar.cache.model import NEVER
 from pannier_sidecar.cache.ports import Unavailable
 from pannier_sidecar.config.redis_settings import RedisProxySettings
 from pannier_sidecar.fleet.redis.connection import Address, Argument, Backoff
@@ -193,7 +194,7 @@ class Tracker:
         return reader.gets()
 
     def _distrust(self) -> None:
-        self._copies.trusted_until = float("-inf")
+        self._copies.trusted_until = NEVER
 
     def _on_refusal(self, reply: bytes) -> None:
         if not (reason := reply[1:200].decode(errors="replace").strip()).startswith(_PASSING):
