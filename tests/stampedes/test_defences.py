@@ -143,8 +143,7 @@ async def test_pods_do_not_wait_out_each_others_failures_for_ever(world, redis, 
     calls = asyncio.gather(*(sidecar.get("k") for sidecar in sidecars), return_exceptions=True)
 
     async def wait(count):
-        fields = await redis.client.hkeys("pannier:@things:k")
-        return sum(field.startswith(b"1w") for field in fields) == count
+        return len(await redis.waiters("k")) == count
 
     for turn in (0, 1):
         await eventually(lambda turn=turn: wait(4 - turn))

@@ -58,12 +58,16 @@ class RedisServer:
         stats = await self.client.info("commandstats")
         return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in commands)
 
+    async def waiters(self, key):
+        """The fields that name the sidecars which wait for the key's lease."""
+        fields = await self.client.hkeys(f"pannier:@{NAMESPACE}:{key}")
+        return [field for field in fields if field.startswith(b"1w")]
+
     async def has_waiter(self, sidecar, key):
         """Waits until the sidecar has asked for the key's lease, and found that another has it."""
 
         async def is_listed():
-            fields = await self.client.hkeys(f"pannier:@{NAMESPACE}:{key}")
-            return any(f.startswith(b"1w") and sidecar.member.encode() in f for f in fields)
+            return any(sidecar.member.encode() in field for field in await self.waiters(key))
 
         await eventually(is_listed)
 
